@@ -1,0 +1,1 @@
+"""Example programs: `python -m layers_lib.examples.NAME --help`."""

@@ -1,0 +1,1 @@
+"""How a spec is declared. The public names are exported by `layers_specs`."""

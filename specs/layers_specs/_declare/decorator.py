@@ -1,0 +1,149 @@
+"""The `@spec` decorator: everything about a spec that its docstring cannot say."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from hypothesis import strategies as st
+
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+Rules = Mapping[str, Any]
+Trigger = Rules | str
+
+
+def choice(*values: Any) -> st.SearchStrategy[Any]:
+    """Draws one of `values`. Put the simplest first: failures shrink towards it."""
+    return st.sampled_from(values)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hard:
+    """Difficult float32 inputs, and the accuracy that the docstring promises on them.
+
+    Attributes:
+        cases: Rules that replace those of the spec's `cases`.
+        atol: With `rtol`, holds every element to `atol + rtol * abs(reference)`. If both are
+            0, the tolerance follows from the case's conditioning as usual.
+        rtol: See `atol`.
+    """
+
+    cases: Rules
+    _: dataclasses.KW_ONLY
+    atol: float = 0.0
+    rtol: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    """The arguments of one `@spec`."""
+
+    cases: Rules
+    raises: Mapping[str, Trigger | Sequence[Trigger]]
+    hard: Mapping[str, Hard]
+    ensures: Mapping[str, Callable[..., Any]]
+    gradient: str | Callable[..., Any]
+    random: bool
+    wide_output: bool
+    takes_mask: bool | Callable[..., bool]
+    causal: bool | Callable[..., bool]
+    laws: Mapping[str, str]
+    probes: Callable[..., Mapping[str, Any]] | None
+    utility: bool
+    exceptions: Mapping[str, str]
+    target: str | None
+
+
+def spec(
+    *,
+    cases: Rules | None = None,
+    raises: Mapping[str, Trigger | Sequence[Trigger]] | None = None,
+    hard: Mapping[str, Hard] | None = None,
+    ensures: Mapping[str, Callable[..., Any]] | None = None,
+    gradient: Literal["numeric", "none"] | Callable[..., Any] = "numeric",
+    random: bool = False,
+    wide_output: bool = False,
+    takes_mask: bool | Callable[..., bool] = True,
+    causal: bool | Callable[..., bool] = False,
+    laws: Mapping[str, str] | None = None,
+    probes: Callable[..., Mapping[str, Any]] | None = None,
+    utility: bool = False,
+    exceptions: Mapping[str, str] | None = None,
+    target: str | None = None,
+) -> Callable[[Definition], Definition]:
+    """Marks a function, or a subclass of `Layer`, `Loss` or `Metric`, as a spec.
+
+    Every function given here asks for what it needs by parameter name: any argument,
+    dimension or other name in `cases`. The keys of `raises`, `hard`, `ensures` and `laws`
+    quote the docstring, which ties each to its clause.
+
+    Args:
+        cases: A rule for each name that should vary: a Hypothesis strategy, a constant, or a
+            function that returns either. A name is an argument, a dimension of a shape pattern,
+            or a helper that other rules ask for. A tensor's function may also ask for `rng` and
+            `shape`, and returns its values. Without a rule, an argument keeps its default, a
+            dimension is small, and a `Float` tensor is standard normal. An instance of a `Layer`
+            spec stands for that layer.
+        raises: For each `Raises` entry, one or more triggers: rules that replace those of
+            `cases`, or a string of code that runs as an example does.
+        hard: Difficult inputs beyond the generic ones.
+        ensures: Conditions that hold for every result. Each may also ask for `outputs`.
+        gradient: `"numeric"` if it is the reference's derivative, or `"none"`. A function spec
+            with a custom gradient gives a function that may also ask for `cotangent` and returns
+            `{argument: gradient}`; a layer defines the method `gradient`.
+        random: Whether a function spec samples. Its reference draws from
+            `np.random.default_rng(seed)`, and outputs are compared in distribution. A random
+            layer defines `draw_noise` and `recover_noise` instead.
+        wide_output: Whether `Float` outputs are at least float32, whatever the inputs are.
+        takes_mask: The cases in which the documented `mask` is allowed.
+        causal: The cases in which no output depends on later inputs along axis 1.
+        laws: For a higher-order spec, the law behind each quoted clause: `"same_values"`,
+            `"same_gradients"`, `"state_updated_once"` or `"recomputes"`.
+        probes: For `laws`, maps a factory of probe blocks to the spec's arguments, as in
+            `lambda block: {"layer": block()}`. A probe block keeps its input's shape.
+        utility: Whether it has no maths of its own, so that only its signature, examples and
+            `Raises` are checked.
+        exceptions: For each check that cannot hold, the reason. Reports show it as skipped.
+        target: The implementation, as `"module:name"`. `--target` overrides it.
+    """
+    declaration = Declaration(
+        cases=cases or {},
+        raises=raises or {},
+        hard=hard or {},
+        ensures=ensures or {},
+        gradient=gradient,
+        random=random,
+        wide_output=wide_output,
+        takes_mask=takes_mask,
+        causal=causal,
+        laws=laws or {},
+        probes=probes,
+        utility=utility,
+        exceptions=exceptions or {},
+        target=target,
+    )
+
+    def declare(definition: Any) -> Any:
+        declared = definition if inspect.isclass(definition) else _taking_lists(definition)
+        declared.__declaration__ = declaration
+        return declared
+
+    return declare
+
+
+def _taking_lists(reference: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets examples pass nested lists of numbers to a reference that is written for arrays."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list) and value and not isinstance(value[0], np.ndarray):
+            array = np.asarray(value)
+            return array if array.dtype.kind in "biuf" else value
+        return value
+
+    @functools.wraps(reference)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return reference(*map(convert, args), **{k: convert(v) for k, v in kwargs.items()})
+
+    return wrapper

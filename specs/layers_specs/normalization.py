@@ -1,0 +1,180 @@
+"""Specs of the normalization family."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes
+
+from layers_specs import Array, Hard, Layer, Shape, Weight, Weights, choice, spec
+
+Axis = int | Sequence[int]
+
+
+def _sorted_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    return tuple(sorted(int(a) % rank for a in np.atleast_1d(axis)))
+
+
+def _normalized_sizes(dims: Shape, axis: Axis) -> Shape:
+    return tuple(dims[a] for a in _sorted_axes(axis, len(dims)))
+
+
+def _any_axes(rank: int, lowest: int) -> st.SearchStrategy[Axis]:
+    one = st.integers(lowest, rank - 1).flatmap(lambda a: choice(a, a - rank))
+    several = st.lists(one, min_size=1, unique_by=lambda a: a % rank).map(tuple)
+    return st.just(-1) | one | several
+
+
+def _normalize(
+    x: Array, gamma: Array | None, beta: Array | None, axis: Axis, epsilon: float, real: Array
+) -> Array:
+    axes = _sorted_axes(axis, x.ndim)
+    others = tuple(a for a in range(x.ndim) if a not in axes)
+    count = np.maximum(real.sum(axes, keepdims=True), 1)
+    mean = np.where(real, x, 0).sum(axes, keepdims=True) / count
+    variance = np.where(real, (x - mean) ** 2, 0).sum(axes, keepdims=True) / count
+    y = (x - mean) / np.sqrt(variance + epsilon)
+    if gamma is not None:
+        y = y * np.expand_dims(gamma, others)
+    if beta is not None:
+        y = y + np.expand_dims(beta, others)
+    return y
+
+
+def _around_a_million(rng: np.random.Generator, shape: Shape) -> Array:
+    return 1e6 + rng.normal(size=shape)
+
+
+_BAD_EPSILONS = [{"epsilon": -1e-6}, {"epsilon": float("nan")}]
+_BAD_AXES = [{"axis": 7}, {"axis": -8}, {"axis": (-1, -1)}, {"axis": ()}, {"axis": 0.5}]
+
+
+@spec(
+    cases={
+        "dims": array_shapes(min_dims=1, max_dims=4, max_side=5),
+        "axis": lambda dims: _any_axes(len(dims), lowest=0),
+        "normalized": _normalized_sizes,
+        "epsilon": choice(1e-6, 1e-3, 0.5),
+    },
+    raises={
+        "`epsilon` is negative": _BAD_EPSILONS,
+        "`axis` is empty": _BAD_AXES,
+        "`gamma` or `beta`": [
+            {"dims": (2, 3), "axis": -1, "gamma": np.ones(1)},
+            {"dims": (2, 3), "axis": -1, "beta": np.ones((2, 3))},
+        ],
+    },
+    hard={
+        "within 1e-3 at a mean of 1e6": Hard(
+            {"dims": choice((3, 64), (2, 768)), "axis": -1, "x": _around_a_million}, atol=1e-3
+        )
+    },
+)
+def layer_norm(
+    x: Array,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    *,
+    axis: Axis = -1,
+    epsilon: float = 1e-6,
+) -> Array:
+    """Normalizes `x` to zero mean and unit variance along `axis`.
+
+    `y = (x - mean) / sqrt(variance + epsilon) * gamma + beta`
+
+    The variance is the biased one. Statistics are computed in at least float32, and in float32
+    the result is within 1e-3 at a mean of 1e6 and unit spread.
+
+    Args:
+        x: `Float[*dims]`. The values to normalize.
+        gamma: `Float[*normalized]`. The scale: one entry for each position along `axis`, with
+            the axes in ascending order. `None` means 1.
+        beta: `Float[*normalized]`. The offset. `None` means 0.
+        axis: The axis or axes that share a mean and a variance.
+        epsilon: Added to the variance. Keras's default is 1e-3.
+
+    Returns:
+        `Float[*dims]`, in the dtype of `x`.
+
+    Raises:
+        ValueError: If `epsilon` is negative or not finite.
+        ValueError: If `axis` is empty, repeats an axis or names one that `x` does not have.
+        ValueError: If `gamma` or `beta` does not have the shape of the normalized axes.
+
+    Examples:
+        >>> layer_norm([[1.0, 3.0]])
+        [[-1.000, 1.000]]
+        >>> layer_norm([[1.0, 3.0]], gamma=[2.0, 2.0], beta=[0.0, 10.0])
+        [[-2.000, 12.000]]
+
+    References:
+        Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.
+    """
+    return _normalize(x, gamma, beta, axis, epsilon, np.ones(x.shape, bool))
+
+
+@spec(
+    cases={
+        "axis": lambda positions: _any_axes(len(positions) + 2, lowest=1),
+        "epsilon": choice(1e-6, 1e-3, 0.5),
+        "center": choice(True, False),
+        "scale": choice(True, False),
+    },
+    raises={"`epsilon` is negative": _BAD_EPSILONS, "`axis` is empty": _BAD_AXES},
+    hard={
+        "within 1e-3 at a mean of 1e6": Hard(
+            {"depth": choice(64, 768), "axis": -1, "inputs": _around_a_million}, atol=1e-3
+        )
+    },
+)
+class LayerNorm(Layer):
+    """Normalizes each example to zero mean and unit variance, then scales and shifts it.
+
+    `y = (x - mean) / sqrt(variance + epsilon) * gamma + beta`
+
+    Statistics are computed in at least float32, from the inputs as they arrive, and in float32
+    the result is within 1e-3 at a mean of 1e6 and unit spread. The weights, `gamma` (ones) then
+    `beta` (zeros), are interchangeable with those of `keras.layers.LayerNormalization`.
+
+    Args:
+        axis: The axis or axes that share a mean and a variance. Their sizes must be known.
+        epsilon: Added to the variance. Keras's default is 1e-3.
+        center: Whether to add `beta`.
+        scale: Whether to multiply by `gamma`.
+
+    Call arguments:
+        inputs: `Float[batch *positions depth]`.
+        mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask
+            is passed on.
+
+    Returns:
+        `Float[batch *positions depth]`, in the layer's compute dtype.
+
+    Raises:
+        ValueError: If `epsilon` is negative or not finite.
+        ValueError: If `axis` is empty, repeats an axis or names one that the inputs do not have.
+
+    Examples:
+        >>> LayerNorm()(np.array([[1.0, 3.0], [10.0, -10.0]]))
+        [[-1.000, 1.000], [1.000, -1.000]]
+
+    References:
+        Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.
+    """
+
+    axis: Axis = -1
+    epsilon: float = 1e-6
+    center: bool = True
+    scale: bool = True
+
+    def weights(self, input_shape: Shape) -> list[Weight]:
+        shape = _normalized_sizes(input_shape, self.axis)
+        gamma = [Weight("gamma", shape, "ones")] if self.scale else []
+        beta = [Weight("beta", shape, "zeros")] if self.center else []
+        return gamma + beta
+
+    def call(self, inputs: Array, weights: Weights, mask: Array | None) -> Array:
+        real = np.broadcast_to(True if mask is None else mask[..., None], inputs.shape)
+        gamma, beta = weights.get("gamma"), weights.get("beta")
+        return _normalize(inputs, gamma, beta, self.axis, self.epsilon, real)

@@ -1,0 +1,31 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import keras
+import pytest
+import tensorflow as tf
+
+# Must precede TensorFlow's first op. Replica tests use "CPU:0" and "CPU:1".
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_float32():
+    keras.utils.set_random_seed(0)
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def require():
+    """`require(found, install_command)` skips without a system package, but never in CI."""
+
+    def check(found, install_command):
+        if not found:
+            stop = pytest.fail if os.environ.get("CI") else pytest.skip
+            stop(f"needs: {install_command}")
+
+    return check

@@ -1,0 +1,1 @@
+"""Benchmarks against peers. Not shipped: run them from a checkout."""

@@ -1,0 +1,1 @@
+"""The judge: checks any implementation against a docstring spec."""
