@@ -1,0 +1,34 @@
+"""Conversions that every stateless function applies to what users pass it."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def is_symbolic(*values: Any) -> bool:
+    """Returns whether any of `values` belongs to a functional model that is being defined."""
+    return any(isinstance(value, keras.KerasTensor) for value in values)
+
+
+def float_dtype(dtype: Any) -> tf.DType:
+    """Returns `dtype` if it is floating point, and Keras's default float otherwise."""
+    dtype = tf.as_dtype(dtype)
+    if dtype.is_complex or dtype == tf.string:
+        raise ValueError(f"Expected a tensor of real numbers. Received one of dtype {dtype.name}")
+    return dtype if dtype.is_floating else tf.as_dtype(keras.config.floatx())
+
+
+def wide_dtype(*dtypes: Any) -> tf.DType:
+    """Returns the dtype for statistics: float64 if any of `dtypes` is, and float32 otherwise."""
+    return tf.float64 if any(tf.as_dtype(dtype) == tf.float64 for dtype in dtypes) else tf.float32
+
+
+def as_tensor(value: Any, dtype: Any = None) -> Any:
+    """Returns a tensor, variable, array or list as a dense tensor, cast to `dtype` if given."""
+    if isinstance(value, keras.Variable):
+        value = value.value
+    # The hint keeps Python floats from passing through float32 on their way to float64.
+    hint = (dtype or keras.config.floatx()) if isinstance(value, list | tuple | float) else None
+    tensor = tf.convert_to_tensor(value, dtype_hint=hint)
+    return tensor if dtype is None else tf.cast(tensor, dtype)

@@ -1,0 +1,159 @@
+"""Layer normalization."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from layers_lib import _arguments, _tensors
+from layers_lib.normalization._standardize import standardize
+
+Axis = int | Sequence[int]
+
+
+def layer_norm(
+    x: Any, gamma: Any = None, beta: Any = None, *, axis: Axis = -1, epsilon: float = 1e-6
+) -> Any:
+    """Normalizes `x` to zero mean and unit variance along `axis`."""
+    axis = _checked_axis(axis)
+    epsilon = _arguments.real_number("epsilon", epsilon, minimum=0)
+    if _tensors.is_symbolic(x, gamma, beta):
+        gamma, beta = (np.array(w) if isinstance(w, list | tuple) else w for w in (gamma, beta))
+        return LayerNormOperation(axis, epsilon)(x, gamma, beta)
+    x = _tensors.as_tensor(x)
+    return _normalize(x, gamma, beta, axis, epsilon, _tensors.float_dtype(x.dtype))
+
+
+@keras.saving.register_keras_serializable(package="layers_lib")
+class LayerNorm(keras.layers.Layer):
+    """Normalizes each example to zero mean and unit variance, then scales and shifts it."""
+
+    def __init__(
+        self,
+        axis: Axis = -1,
+        epsilon: float = 1e-6,
+        center: bool = True,
+        scale: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.axis = _checked_axis(axis)
+        self.epsilon = _arguments.real_number("epsilon", epsilon, minimum=0)
+        self.center = _arguments.boolean("center", center)
+        self.scale = _arguments.boolean("scale", scale)
+        self.supports_masking = True
+        # Rounding to 16 bits first would lose the spread around a large mean, or overflow.
+        self.autocast = False
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        axes = _resolved_axes(self.axis, input_shape)
+        shape = tuple(input_shape[axis] for axis in axes)
+        if None in shape and (self.scale or self.center):
+            raise ValueError(
+                "The axes in `axis` need known sizes, since `gamma` and `beta` have an entry for "
+                "each position along them. Fix those sizes, or pass `center=False, scale=False`. "
+                f"Received: axis={self.axis!r}, inputs of shape {tuple(input_shape)}"
+            )
+        self.gamma = self._add_weight("gamma", shape, "ones") if self.scale else None
+        self.beta = self._add_weight("beta", shape, "zeros") if self.center else None
+
+    def _add_weight(self, name: str, shape: Sequence[int | None], initializer: str) -> Any:
+        return self.add_weight(name=name, shape=shape, initializer=initializer, autocast=False)
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        x, dtype = _tensors.as_tensor(inputs), tf.as_dtype(self.compute_dtype)
+        return _normalize(x, self.gamma, self.beta, self.axis, self.epsilon, dtype, mask)
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
+        _checked_axes(self.axis, input_shape, *(getattr(self, w, None) for w in ("gamma", "beta")))
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "axis": self.axis,
+            "epsilon": self.epsilon,
+            "center": self.center,
+            "scale": self.scale,
+        }
+
+
+@keras.saving.register_keras_serializable(package="layers_lib", name="layer_norm")
+class LayerNormOperation(keras.Operation):
+    """The node that `layer_norm` leaves in a functional model."""
+
+    def __init__(self, axis: Axis, epsilon: float, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.axis = _checked_axis(axis)
+        self.epsilon = epsilon
+
+    def call(self, x: Any, gamma: Any, beta: Any) -> Any:
+        return layer_norm(x, gamma, beta, axis=self.axis, epsilon=self.epsilon)
+
+    def compute_output_spec(self, x: Any, gamma: Any, beta: Any) -> keras.KerasTensor:
+        _checked_axes(self.axis, x.shape, gamma, beta)
+        return keras.KerasTensor(x.shape, _tensors.float_dtype(x.dtype).name)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "axis": self.axis, "epsilon": self.epsilon}
+
+
+def _normalize(
+    x: Any, gamma: Any, beta: Any, axis: Axis, epsilon: float, dtype: tf.DType, mask: Any = None
+) -> Any:
+    if x.shape.rank is None:
+        raise ValueError(
+            "`axis` needs inputs of known rank. Give them one with `tf.ensure_shape`; the sizes "
+            f"may stay unknown. Received: axis={axis!r}, inputs of unknown rank"
+        )
+    wide = _tensors.wide_dtype(_tensors.float_dtype(x.dtype), dtype)
+    gamma, beta = (None if w is None else _tensors.as_tensor(w, wide) for w in (gamma, beta))
+    axes = _checked_axes(axis, x.shape, gamma, beta)
+    if mask is not None:
+        mask = _tensors.as_tensor(mask, tf.bool)
+        # A mask that is constant along `axes` keeps or drops whole groups: no statistic changes.
+        trailing = (tf.newaxis,) * (x.shape.rank - mask.shape.rank)
+        mask = mask[(..., *trailing)] if axes[0] < mask.shape.rank else None
+    return tf.cast(standardize(tf.cast(x, wide), gamma, beta, axes, epsilon, mask), dtype)
+
+
+def _checked_axis(axis: Any) -> Axis:
+    several = isinstance(axis, list | tuple | range) or np.ndim(axis) > 0
+    if not several:
+        return _arguments.whole_number("axis", axis)
+    axes = tuple(_arguments.whole_number("axis", one) for one in axis)
+    if not axes or len(set(axes)) < len(axes):
+        raise ValueError(
+            f"`axis` must name at least one axis, and none twice. Received: axis={axis!r}"
+        )
+    return axes
+
+
+def _resolved_axes(axis: Axis, shape: Sequence[int | None]) -> tuple[int, ...]:
+    """Returns `axis` as ascending, non-negative axes of `shape`."""
+    given, rank = [axis] if isinstance(axis, int) else axis, len(shape)
+    axes = {one % rank for one in given if -rank <= one < rank}
+    if len(axes) < len(given):
+        raise ValueError(
+            f"`axis` must name different axes of the inputs, which have {rank}. "
+            f"Received: axis={axis!r}, inputs of shape {tuple(shape)}"
+        )
+    return tuple(sorted(axes))
+
+
+def _checked_axes(
+    axis: Axis, shape: Sequence[int | None], gamma: Any, beta: Any
+) -> tuple[int, ...]:
+    """Returns the resolved axes, once sure that `gamma` and `beta` fit them."""
+    axes = _resolved_axes(axis, shape)
+    expected = tuple(shape[one] for one in axes)
+    for name, weight in (("gamma", gamma), ("beta", beta)):
+        if weight is not None and not tf.TensorShape(expected).is_compatible_with(weight.shape):
+            raise ValueError(
+                f"`{name}` must have the shape of the normalized axes, {expected}. Received: "
+                f"{name} of shape {tuple(weight.shape)}, axis={axis!r}, "
+                f"inputs of shape {tuple(shape)}"
+            )
+    return axes

@@ -1,0 +1,36 @@
+"""Times `LayerNorm` against Keras's `LayerNormalization`."""
+
+from collections.abc import Iterator, Sequence
+
+import keras
+import numpy as np
+from absl import app
+
+import layers_lib as ll
+from benchmarks import timing
+
+SHAPES = [(32, 256, 768), (64, 32, 32, 64)]
+
+
+def cases() -> Iterator[timing.Case]:
+    rng = np.random.default_rng(0)
+    for shape in SHAPES:
+        ours, peer = ll.LayerNorm(), keras.layers.LayerNormalization(epsilon=1e-6)
+        weights = list(rng.normal(size=(2, shape[-1])))
+        for layer in (ours, peer):
+            layer.build(shape)
+            layer.set_weights(weights)
+        inputs = [rng.normal(size=shape).astype(np.float32)]
+        name = "x".join(map(str, shape))
+        yield timing.Case(name, ours, peer, inputs)
+        yield timing.Case(f"{name}, sizes unknown", ours, peer, inputs, unknown_axes=(0, 1))
+
+
+def main(argv: Sequence[str]) -> None:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected arguments: {' '.join(argv[1:])}")
+    timing.compare(cases(), peer="Keras")
+
+
+if __name__ == "__main__":
+    app.run(main)

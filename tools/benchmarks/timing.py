@@ -1,0 +1,112 @@
+"""Times a forward plus backward pass against a peer's, and prints a Markdown table."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl import flags
+
+ROUNDS = flags.DEFINE_integer("rounds", 30, "Timed calls of each side.", lower_bound=1)
+
+MODES = {"Graph": False, "XLA": True}
+_WARM_UP_CALLS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One row of a benchmark.
+
+    Attributes:
+        name: The row's label.
+        ours: A layer, model or function, called as `ours(*inputs)`, that returns one tensor.
+            Gradients are taken for its `trainable_variables`, if it has any, and for the inputs
+            that are floats.
+        peer: The same computation from elsewhere, with equal weights in the same order.
+        inputs: The arguments of both.
+        tolerance: The most that the two sides' outputs and gradients may differ, as a fraction
+            of each one's norm.
+        unknown_axes: Axes of the inputs whose size the traced function does not know.
+    """
+
+    name: str
+    ours: Callable[..., Any]
+    peer: Callable[..., Any]
+    inputs: Sequence[Any]
+    tolerance: float = 1e-4
+    unknown_axes: Sequence[int] = ()
+
+
+def forward_and_backward(
+    forward: Callable[..., Any],
+    inputs: Sequence[Any],
+    *,
+    jit_compile: bool,
+    unknown_axes: Sequence[int] = (),
+) -> Callable[[], list[Any]]:
+    """Returns a traced step that gives the output and the gradients of `forward(*inputs)`."""
+    tensors = [tf.convert_to_tensor(x) for x in inputs]
+    output = forward(*tensors)
+    # An argument, and random: a compiler would fold a constant into the backward pass.
+    cotangent = tf.random.stateless_normal(output.shape, seed=[0, 0], dtype=output.dtype)
+    weights = list(getattr(forward, "trainable_variables", []))
+
+    def signature(x: Any) -> tf.TensorSpec:
+        sizes = [None if axis in unknown_axes else size for axis, size in enumerate(x.shape)]
+        return tf.TensorSpec(sizes, x.dtype)
+
+    def step(cotangent: Any, *tensors: Any) -> list[Any]:
+        floats = [x for x in tensors if x.dtype.is_floating]
+        with tf.GradientTape() as tape:
+            tape.watch(floats)
+            output = forward(*tensors)
+        return [output, *tape.gradient(output, floats + weights, cotangent)]
+
+    arguments = [cotangent, *tensors]
+    traced = tf.function(step, [signature(x) for x in arguments], jit_compile=jit_compile)
+    return lambda: traced(*arguments)
+
+
+def median_seconds(steps: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
+    """Returns each step's median time. They take turns, so that drift affects all alike."""
+    times: list[list[float]] = [[] for _ in steps]
+    for _ in range(_WARM_UP_CALLS + rounds):
+        for step, taken in zip(steps, times, strict=True):
+            start = time.perf_counter()
+            step()
+            tf.test.experimental.sync_devices()
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken[_WARM_UP_CALLS:]) for taken in times]
+
+
+def check_agreement(case: Case, ours: Sequence[Any], peer: Sequence[Any]) -> None:
+    """Raises `ValueError` unless both sides gave the same output and gradients."""
+    for index, (mine, theirs) in enumerate(zip(ours, peer, strict=True)):
+        mine, theirs = (np.asarray(x, np.float64).ravel() for x in (mine, theirs))
+        difference, size = np.linalg.norm(mine - theirs), np.linalg.norm(theirs)
+        if not difference <= case.tolerance * size:
+            what = f"gradient {index}" if index else "the output"
+            raise ValueError(
+                f"{case.name}: the two sides differ in {what}, by {difference:.3g} in a norm of "
+                f"{size:.3g}. Their times cannot be compared."
+            )
+
+
+def compare(cases: Iterable[Case], *, peer: str, rounds: int | None = None) -> None:
+    """Prints a row for each case and mode. `peer` is the heading of the peer's column."""
+    print(f"| Case | Mode | {peer} | layers_lib | Speed-up |\n|---|---|--:|--:|--:|")
+    for case in cases:
+        for mode, jit_compile in MODES.items():
+            steps = [
+                forward_and_backward(
+                    side, case.inputs, jit_compile=jit_compile, unknown_axes=case.unknown_axes
+                )
+                for side in (case.ours, case.peer)
+            ]
+            check_agreement(case, *(step() for step in steps))
+            ours, theirs = median_seconds(steps, rounds or ROUNDS.value)
+            times = f"{theirs * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {theirs / ours:.2f}x"
+            print(f"| {case.name} | {mode} | {times} |", flush=True)
