@@ -126,7 +126,7 @@ def spec(
     )
 
     def declare(definition: Any) -> Any:
-        declared = definition if inspect.isclass(definition) else _taking_lists(definition)
+        declared: Any = definition if inspect.isclass(definition) else _taking_lists(definition)
         declared.__declaration__ = declaration
         return declared
 

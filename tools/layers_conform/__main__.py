@@ -1,0 +1,6 @@
+"""`python -m layers_conform`, the same as `layers-conform`."""
+
+from layers_conform.cli import run
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,1 @@
+"""Commands that write source: `new` and `sync`."""

@@ -1,0 +1,68 @@
+"""Derivatives of the reference along a direction, by finite differences in float64."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from layers_conform.cases.case import Case
+from layers_conform.cases.reference import Noise, declared_gradients, evaluate
+from layers_specs import Array
+
+Direction = Mapping[str, Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A derivative, and a bound on its error. The bound is large at or near a kink."""
+
+    value: float
+    uncertainty: float
+
+
+def derivative(along: Callable[[float], float], step: float, roundoff: float) -> Estimate:
+    """Differentiates `along` at 0 by Richardson extrapolation. `roundoff` is that of its values."""
+    middle = along(0.0)
+    (far_left, far_right), (left, right) = ((along(-h), along(h)) for h in (step, step / 2))
+    coarse, fine = (far_right - far_left) / (2 * step), (right - left) / step
+    # The two one-sided slopes differ in proportion to the step, unless 0 is a kink.
+    kink = (4 * (right + left - 2 * middle) - (far_right + far_left - 2 * middle)) / step
+    rounding = 4 * roundoff * max(abs(middle), 1.0) / step
+    return Estimate((4 * fine - coarse) / 3, abs(fine - coarse) + abs(kink) + rounding)
+
+
+def moved(case: Case, direction: Direction, distance: float) -> Case:
+    return case.with_values(
+        {key: np.asarray(case.values[key] + distance * way) for key, way in direction.items()}
+    )
+
+
+def objective(case: Case, noise: Noise, cotangents: list[Array]) -> float:
+    """`sum(outputs * cotangents)`, leaving out unspecified outputs, whose cotangent is 0."""
+    pairs = zip(evaluate(case, noise).outputs, cotangents, strict=True)
+    return float(sum(np.sum(np.where(c == 0, 0, output) * c) for output, c in pairs))
+
+
+def slope(
+    case: Case, noise: Noise, cotangents: list[Array], key: str, way: Array, step: float
+) -> Estimate:
+    """Returns the gradient that the spec calls for on `key`, projected onto `way`."""
+    declared = declared_gradients(case, noise, cotangents)
+    if key in declared:
+        return Estimate(float(np.sum(declared[key] * way)), 0.0)
+    return derivative(
+        lambda t: objective(moved(case, {key: way}, t), noise, cotangents),
+        step,
+        case.spec.reference_roundoff,
+    )
+
+
+def total_slope(
+    case: Case, noise: Noise, cotangents: list[Array], direction: Direction, step: float
+) -> float:
+    """Like `slope`, over several tensors at once and in two evaluations."""
+    declared = declared_gradients(case, noise, cotangents)
+    numeric = {key: way for key, way in direction.items() if key not in declared}
+    ahead, behind = (objective(moved(case, numeric, h), noise, cotangents) for h in (step, -step))
+    known = sum(np.sum(declared[key] * way) for key, way in direction.items() if key in declared)
+    return float(known + (ahead - behind) / (2 * step))

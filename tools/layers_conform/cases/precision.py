@@ -1,0 +1,92 @@
+"""Dtype policies, and tolerances that follow from a dtype and a case's conditioning."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from layers_conform.cases.case import Case
+from layers_specs import Array
+
+_PERTURBATIONS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """A Keras dtype policy, and how many roundings a correct implementation may lose in it."""
+
+    name: str
+    compute_dtype: str
+    value_roundings: float
+    gradient_roundings: float
+
+    @property
+    def numpy_dtype(self) -> Any:
+        return np.dtype(getattr(ml_dtypes, self.compute_dtype, self.compute_dtype))
+
+    @property
+    def wide_dtype(self) -> str:
+        return "float64" if self.compute_dtype == "float64" else "float32"
+
+    @property
+    def roundoff(self) -> float:
+        return float(ml_dtypes.finfo(self.numpy_dtype).eps) / 2
+
+    @property
+    def largest(self) -> float:
+        return float(ml_dtypes.finfo(self.numpy_dtype).max)
+
+    @property
+    def smallest_step(self) -> float:
+        """Below this, results may be flushed to zero."""
+        return float(ml_dtypes.finfo(self.numpy_dtype).smallest_normal)
+
+    def rounded(self, case: Case) -> Case:
+        """Gives `case` values that the compute dtype holds exactly, using all of its digits."""
+        if self.compute_dtype == "float64":
+            # Values that fit float32 would hide a detour through it.
+            return case.mapped(lambda value: value * (1 - 1e-9 / 3), "float", "weight", "state")
+        with np.errstate(over="ignore"):
+            return case.mapped(
+                lambda value: value.astype(self.numpy_dtype).astype(np.float64),
+                *("float", "weight", "state"),
+            )
+
+
+# Gradients get more: their terms cancel, as a norm's do, in ways that no perturbation shows.
+FLOAT32 = Policy("float32", "float32", 32, 1024)
+FLOAT64 = Policy("float64", "float64", 64, 4096)
+MIXED_FLOAT16 = Policy("mixed_float16", "float16", 8, 32)
+MIXED_BFLOAT16 = Policy("mixed_bfloat16", "bfloat16", 8, 16)
+
+
+def largest(array: Any) -> float:
+    return float(np.max(np.abs(array), initial=0.0))
+
+
+def magnitude(case: Case, expected: Array) -> float:
+    """The scale of the numbers that a result passed through, even if it cancels to nothing."""
+    inputs = max(map(largest, case.pick("float").values()), default=1.0)
+    return max(largest(expected), min(inputs, 1.0))
+
+
+def perturbed(case: Case, roundoff: float) -> Iterator[Case]:
+    """Yields copies of `case` whose every float is off by a few roundings."""
+    for index in range(_PERTURBATIONS):
+        rng = case.rng(f"perturbation {index // 2}")
+        size = 4 * roundoff * (-1) ** index
+        yield case.with_values(
+            {
+                key: np.asarray(value * (1 + size * rng.uniform(-1, 1, value.shape)))
+                for key, value in case.pick("float", "weight", "state").items()
+            }
+        )
+
+
+def sensitivity(case: Case, roundoff: float, quantity: Callable[[Case], Any]) -> float:
+    """How far `quantity` moves when the case's floats are rounded differently."""
+    exact = np.asarray(quantity(case), np.float64)
+    moves = [largest(quantity(nearby) - exact) for nearby in perturbed(case, roundoff)]
+    return max((move for move in moves if np.isfinite(move)), default=0.0)

@@ -1,0 +1,69 @@
+"""The table of checks. Each is generic: all it knows of a layer comes from the spec."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from layers_conform.reading.spec import Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """One column of the report.
+
+    Attributes:
+        location: Its function, as `module.name`. It is imported late, since it needs TensorFlow.
+        applies: Whether it has anything to say about a spec.
+        quick: Whether the quick profile runs it.
+    """
+
+    location: str
+    applies: Callable[[Spec], Any]
+    quick: bool = False
+
+    def load(self) -> Callable[..., None]:
+        module, _, name = self.location.partition(".")
+        function: Callable[..., None] = getattr(
+            importlib.import_module(f"{__name__}.{module}"), name
+        )
+        return function
+
+
+def _written(spec: Spec) -> bool:
+    return not spec.self_referential
+
+
+def _on_tensors(spec: Spec) -> bool:
+    return spec.computes_on_tensors
+
+
+def _is_layer(spec: Spec) -> bool:
+    return spec.computes_on_tensors and spec.kind == "layer"
+
+
+def _keeps_examples_apart(spec: Spec) -> bool:
+    is_score = spec.kind in ("loss", "metric")
+    return bool(spec.tensors) and _on_tensors(spec) and not is_score and not spec.declared.random
+
+
+CHECKS = {
+    "signature": Check("interface.signature", _written, quick=True),
+    "examples": Check("interface.examples", lambda spec: spec.doc.examples, quick=True),
+    "raises": Check("interface.raises", lambda spec: spec.doc.raises, quick=True),
+    "weights": Check("values.weights", lambda s: _written(s) and _is_layer(s), quick=True),
+    "reference": Check("values.reference", lambda s: _written(s) and s.has_reference, quick=True),
+    "laws": Check("laws.laws", lambda spec: spec.declared.laws, quick=True),
+    "gradients": Check("gradients.first_order", lambda spec: spec.differentiable, quick=True),
+    "execution": Check("values.execution", _on_tensors, quick=True),
+    "second_order": Check("gradients.second_order", lambda spec: spec.differentiable),
+    "hard_inputs": Check("values.hard_inputs", lambda s: _on_tensors(s) and s.tensors),
+    "precision": Check("values.precision", lambda s: _on_tensors(s) and s.tensors),
+    "shapes": Check("shapes.shapes", lambda s: _on_tensors(s) and s.tensors),
+    "masks": Check("isolation.masks", lambda spec: _on_tensors(spec) and spec.mask),
+    "causality": Check("isolation.causality", _keeps_examples_apart),
+    "randomness": Check("randomness.randomness", lambda spec: spec.is_random),
+    "saving": Check("saving.saving", lambda spec: _on_tensors(spec) and spec.kind != "function"),
+    "litert": Check("saving.litert", _is_layer),
+    "replicas": Check("replicas.replicas", _on_tensors),
+}

@@ -1,0 +1,100 @@
+"""Checks of first and second derivatives."""
+
+import numpy as np
+import tensorflow as tf
+
+from layers_conform.cases import derivatives
+from layers_conform.cases.case import Case
+from layers_conform.cases.precision import FLOAT32, largest, sensitivity
+from layers_conform.cases.reference import evaluate_checked
+from layers_conform.checks.agreement import agree, random_cotangents
+from layers_conform.running import modes
+from layers_conform.running.instance import (
+    Instance,
+    Tensors,
+    gradients_of,
+    to_numpy,
+    weighted_sum,
+)
+from layers_conform.running.noise import recover_noise
+from layers_conform.trial import Trial
+from layers_specs import Array
+
+_STEP = 3e-5
+_RELATIVE_TOLERANCE = 1e-3
+_COTANGENT = "the incoming gradient"
+
+
+def first_order(trial: Trial) -> None:
+    trial.for_cases(16 if trial.thorough else 8, lambda case: agree(trial, case, gradients=True))
+
+
+def second_order(trial: Trial) -> None:
+    trial.for_cases(6, lambda case: _second_order(trial, case, compiled=False))
+    with trial.circumstance("in a graph"):
+        trial.for_cases(1, lambda case: _second_order(trial, case, compiled=True))
+
+
+def _second_order(trial: Trial, case: Case, compiled: bool) -> None:
+    """Differentiates `gradient . direction`, as a gradient penalty does.
+
+    The incoming gradient is a source too: in a model, it depends on the weights.
+    """
+    expected = evaluate_checked(case)
+    instance = Instance(trial.target, case).build().load()
+    noise = recover_noise(instance, modes.eager(instance), expected.outputs)
+    cotangents = random_cotangents(case, expected, FLOAT32)
+    keys = case.keys("float", "weight")
+
+    def direction(purpose: str) -> dict[str, Array]:
+        shapes = {key: case.values[key].shape for key in keys}
+        return {k: np.asarray(case.rng(f"{purpose} {k}").normal(size=s)) for k, s in shapes.items()}
+
+    inner, outer = direction("inner"), direction("outer")
+    shifts = random_cotangents(case.replace(seed=case.seed + 1), expected, FLOAT32)
+
+    def differentiate(tensors: Tensors) -> Tensors:
+        shift = tf.zeros((), tf.float64)
+        sources = {key: tensors[key] for key in case.keys("float")} | instance.trainable()
+        with tf.GradientTape() as outer_tape:
+            outer_tape.watch([sources, shift])
+            with tf.GradientTape() as inner_tape:
+                inner_tape.watch(sources)
+                outputs, _ = instance.apply(tensors, training=case.training)
+                shifted = [
+                    c + shift * s for c, s in zip(map(tf.constant, cotangents), shifts, strict=True)
+                ]
+                total = weighted_sum(outputs, shifted)
+            first = gradients_of(inner_tape, total, sources)
+            penalty = weighted_sum([first[k] for k in keys], [tf.constant(inner[k]) for k in keys])
+        return gradients_of(outer_tape, penalty, sources | {_COTANGENT: shift})
+
+    instance.restore_state()
+    found = (tf.function(differentiate) if compiled else differentiate)(instance.tensors())
+
+    def curvature(around: Case, key: str) -> derivatives.Estimate:
+        def penalty(distance: float) -> float:
+            if key == _COTANGENT:
+                at, weights = (
+                    around,
+                    [c + distance * s for c, s in zip(cotangents, shifts, strict=True)],
+                )
+            else:
+                at, weights = derivatives.moved(around, {key: outer[key]}, distance), cotangents
+            return derivatives.total_slope(at, noise, weights, inner, _STEP)
+
+        return derivatives.derivative(penalty, _STEP, case.spec.reference_roundoff / _STEP)
+
+    wanted = {key: curvature(case, key) for key in (*keys, _COTANGENT)}
+    smooth = {k: e for k, e in wanted.items() if e.uncertainty <= 1e-2 * max(abs(e.value), 1.0)}
+    scale = max([abs(estimate.value) for estimate in smooth.values()] + [*map(largest, cotangents)])
+    for key, estimate in smooth.items():
+        trial.close(
+            f"The second-order gradient for {key}, along a random direction,",
+            np.sum(to_numpy(found[key]) * outer.get(key, 1.0)),
+            estimate.value,
+            _RELATIVE_TOLERANCE * scale + 4 * estimate.uncertainty,
+            conditioning=lambda key=key: (  # type: ignore[misc]
+                2 * sensitivity(case, FLOAT32.roundoff, lambda c: curvature(c, key).value)
+            ),
+        )

@@ -1,0 +1,196 @@
+"""Checks of what a user reads first: the signature, the examples and `Raises`."""
+
+import ast
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from layers_conform.cases.case import Case
+from layers_conform.errors import Violation
+from layers_conform.reading.catalogue import LIBRARY_SPECS, is_spec, load_specs, spec_of
+from layers_conform.reading.docstrings import Entry
+from layers_conform.reading.examples import Example, shows
+from layers_conform.running import modes
+from layers_conform.running.instance import Instance, Mode
+from layers_conform.targets import own_target, resolve
+from layers_conform.trial import Trial, own_words
+
+_BAD_DATA = "InvalidArgumentError"
+
+
+def signature(trial: Trial) -> None:
+    spec, renamed = trial.spec, trial.target.arguments
+    found = inspect.signature(trial.target.implementation).parameters
+    named = {n: p for n, p in found.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    by_position = [name for name, p in named.items() if p.kind is not p.KEYWORD_ONLY]
+    trial.case = (
+        f"{spec.name}({', '.join(str(p.replace(annotation=p.empty)) for p in found.values())})"
+    )
+    covered = set()
+    for position, (name, parameter) in enumerate(spec.parameters.items()):
+        theirs = renamed.get(name, name)
+        if theirs is None or name not in spec.doc.args:
+            continue
+        trial.clause = spec.doc.args[name].clause
+        trial.require(theirs in named, f"There is no argument `{theirs}`.")
+        covered.add(theirs)
+        if parameter.kind is not parameter.KEYWORD_ONLY and not renamed:
+            trial.require(
+                by_position[position : position + 1] == [name],
+                f"`{name}` must be positional argument {position + 1}.",
+            )
+        default, due = (_default(p) for p in (named[theirs], parameter))
+        trial.require(default == due, f"`{theirs}` has {default}, but the spec gives it {due}.")
+    trial.clause = spec.doc.formula
+    required = [n for n, p in named.items() if n not in covered and p.default is p.empty]
+    trial.require(not required, f"Arguments that the spec lacks need defaults: {required}.")
+
+
+def _default(parameter: inspect.Parameter) -> str:
+    value = parameter.default
+    if value is parameter.empty:
+        return "no default"
+    return f"the default {float(value) if type(value) is int else value!r}".removesuffix(".0")
+
+
+class _Namespace(dict[str, Any]):
+    """The names that examples use. A spec's name gives its reference or its implementation."""
+
+    def __init__(self, trial: Trial, implemented: bool) -> None:
+        super().__init__(np=np, tf=tf, keras=keras)
+        module = inspect.getmodule(inspect.unwrap(trial.spec.definition))
+        neighbours = [spec_of(value) for value in vars(module).values() if is_spec(value)]
+        self._specs = {**load_specs(LIBRARY_SPECS), **{spec.name: spec for spec in neighbours}}
+        self._implemented = implemented
+        target = trial.target if trial.target.arguments else trial.target.implementation
+        self[trial.spec.name] = target if implemented else trial.spec.definition
+
+    def run(self, source: str) -> Any:
+        """Runs a statement, and returns its value if it is an expression."""
+        tree = ast.parse(source)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Name) and node.id not in self and node.id in self._specs:
+                spec = self._specs[node.id]
+                real = self._implemented and resolve(own_target(spec)).implementation
+                self[node.id] = real or spec.definition
+        if len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr):
+            return eval(source, self)
+        exec(source, self)
+        return None
+
+
+def examples(trial: Trial) -> None:
+    for implemented, words in ((False, "on the reference"), (True, "on the implementation")):
+        namespace = _Namespace(trial, implemented)
+        keras.utils.set_random_seed(trial.seed)
+        for example in trial.spec.doc.examples:
+            trial.clause = example.clause
+            trial.cases += implemented
+            with trial.circumstance(words):
+                _run_example(trial, namespace, example)
+
+
+def _run_example(trial: Trial, namespace: _Namespace, example: Example) -> None:
+    if example.exception:
+        _require_raises(trial, example.exception, lambda: namespace.run(example.source))
+        return
+    value = _plain(namespace.run(example.source))
+    if example.shown:
+        trial.require(shows(example.expected, value), f"It gives {value}, not {example.shown}.")
+    else:
+        trial.require(value is None, f"It gives {value}, but the example shows nothing.")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | tf.TensorShape):
+        return [_plain(each) for each in value]
+    if isinstance(value, np.ndarray | np.generic | keras.Variable) or tf.is_tensor(value):
+        array = np.asarray(value)
+        return (array.astype(float) if array.dtype.name == "bfloat16" else array).tolist()
+    return value
+
+
+def raises(trial: Trial) -> None:
+    absent = {name for name, mapped in trial.target.arguments.items() if mapped is None}
+    for entry, trigger in trial.spec.triggers():
+        trial.clause = entry.clause
+        if isinstance(trigger, str):
+            trial.case = trigger
+            trial.cases += 1
+            _require_refusal(trial, entry, lambda code=trigger: _Namespace(trial, True).run(code))  # type: ignore[misc]
+        elif not absent & set(trigger):
+            _trigger(trial, entry, trigger)
+
+
+def _trigger(trial: Trial, entry: Entry, rules: Mapping[str, Any]) -> None:
+    spec = trial.spec
+    if not spec.has_reference:
+        trial.case = f"{spec.name}(**{rules})"
+        trial.cases += 1
+        _require_refusal(trial, entry, lambda: trial.target(**rules))
+        return
+    unmasked = {"mask": None} if spec.mask else {}
+    try:
+        drawn = trial.search(1, {**unmasked, **rules}, weights=False).varied(1, lambda _: True)
+    except (ValueError, TypeError, ArithmeticError, LookupError):
+        # The bad option upsets the rules that depend on it: put it into a finished case.
+        options = {name: rule for name, rule in rules.items() if name in spec.options}
+        others = {name: rule for name, rule in rules.items() if name not in options}
+        valid = trial.search(1, {**unmasked, **others}, weights=False).varied(1, lambda _: True)
+        drawn = [case.replace(names={**case.names, **options}) for case in valid]
+    trial.case = case = drawn[0]
+    trial.cases += 1
+    _require_refusal(trial, entry, lambda: _run(trial, case, modes.eager))
+    if entry.name == _BAD_DATA:
+        with trial.circumstance("in a graph"):
+            _require_refusal(trial, entry, lambda: _run(trial, case, modes.graph))
+        with trial.circumstance("under XLA"):
+            _require_nan(trial, case)
+
+
+def _run(trial: Trial, case: Case, mode: Mode) -> Any:
+    return mode(Instance(trial.target, case))(case.inputs, None).outputs
+
+
+def _require_nan(trial: Trial, case: Case) -> None:
+    """XLA drops assertions, so there bad data must give NaN."""
+    try:
+        outputs = _run(trial, case, modes.xla)
+    except tf.errors.InvalidArgumentError:
+        return
+    trial.require(
+        any(np.isnan(output.astype(float)).any() for output in outputs),
+        "Bad data gives a plausible number. XLA drops assertions, so return NaN.",
+    )
+
+
+def _require_refusal(trial: Trial, entry: Entry, action: Callable[[], Any]) -> None:
+    """Also requires the right reason: an accident deep in TensorFlow can be a `ValueError` too."""
+    message = own_words(_require_raises(trial, entry.name, action))
+    spec, renamed = trial.spec, trial.target.arguments
+    quoted = re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", entry.clause.text)))
+    arguments = [n for n in quoted if n in spec.parameters or n in spec.doc.call_arguments]
+    names = [renamed.get(name) or name for name in dict.fromkeys(arguments)]
+    trial.require(
+        not names or any(re.search(rf"\b{name}\b", message, re.IGNORECASE) for name in names),
+        f"The message names none of {names}: {message[:300]}",
+    )
+
+
+def _require_raises(trial: Trial, name: str, action: Callable[[], Any]) -> Exception:
+    try:
+        action()
+    except Exception as error:
+        trial.require(
+            name in (kind.__name__ for kind in type(error).__mro__),
+            f"It raises {type(error).__name__}, not {name}: {own_words(error)[:300]}",
+        )
+        return error
+    raise Violation(f"It raises no {name}.")

@@ -1,0 +1,176 @@
+"""Checks that some inputs have no influence: padding, the future and other examples.
+
+They change those inputs enormously, which shows leaks too small for a comparison of values.
+"""
+
+import numpy as np
+
+from layers_conform.cases.case import Case
+from layers_conform.cases.drawing import MASK_KIND
+from layers_conform.cases.precision import FLOAT32
+from layers_conform.cases.reference import (
+    Expected,
+    evaluate,
+    evaluate_checked,
+    evaluate_derived,
+)
+from layers_conform.checks.agreement import agree, compare_outputs
+from layers_conform.errors import Unsuitable
+from layers_conform.running import modes
+from layers_conform.running.instance import Instance, Observed
+from layers_conform.running.noise import recover_noise
+from layers_conform.trial import Trial
+from layers_specs import Array, choice
+
+_ENORMOUS = 1e7
+_PADDING = 3
+
+
+def masks(trial: Trial) -> None:
+    if "mask" in trial.spec.doc.call_arguments:
+        trial.clause = trial.spec.doc.call_arguments["mask"].clause
+
+    def body(case: Case) -> None:
+        if not trial.spec.self_referential:
+            agree(trial, case, gradients=True)
+        _ignores_masked_values(trial, case)
+        _ignores_padding(trial, case)
+
+    rules = {MASK_KIND: choice("padding", "holes")}
+    trial.for_cases(8, body, rules=rules, where=lambda case: case.mask is not None)
+
+
+def _observe(trial: Trial, case: Case) -> Observed:
+    trial.case = case
+    return modes.eager(Instance(trial.target, case).build().load())(case.inputs, None)
+
+
+def _disturbed(case: Case, keys: list[str], region: Array, note: str) -> Case:
+    """Puts enormous values into `region`, which spans the leading axes of each of `keys`."""
+    changed = {}
+    for key in keys:
+        value = case.values[key]
+        wild = case.rng(f"disturbance {key}").normal(size=value.shape) * _ENORMOUS
+        where = region.reshape(region.shape + (1,) * (value.ndim - region.ndim))
+        changed[key] = np.where(where, wild, value)
+    return FLOAT32.rounded(case.with_values(changed, note))
+
+
+def _sharing_axes(case: Case, key: str, count: int) -> list[str]:
+    """The float inputs whose first `count` axes are those of `key`."""
+    axes = case.slots[key].axes[:count]
+    if len(axes) < count or None in axes:
+        return []
+    return [other for other in case.keys("float") if case.slots[other].axes[:count] == axes]
+
+
+def _ignores_masked_values(trial: Trial, case: Case) -> None:
+    assert case.mask is not None
+    keys = _sharing_axes(case, "mask", case.mask.ndim)
+    disturbed = _disturbed(case, keys, ~case.mask, "with enormous values at masked positions")
+    _require_no_influence(trial, case, disturbed, None)
+
+
+def _ignores_padding(trial: Trial, case: Case) -> None:
+    """A padded and masked sequence must give what the sequence gives alone."""
+    assert case.mask is not None
+    time = case.slots["mask"].axes[1:2]
+    if not time or (case.spec.has_noise and case.training):
+        return
+    whole = case.with_values({"mask": np.ones_like(case.mask)})
+    longer = {
+        key: np.concatenate([value, value[:, [0] * _PADDING]], axis=1)
+        for key, value in whole.inputs.items()
+        if case.slots[key].axes[1:2] == time
+    }
+    longer["mask"][:, -_PADDING:] = False
+    padded = whole.with_values(longer, f"with {_PADDING} steps of padding")
+    if case.spec.kind == "layer":
+        layer = case.spec.definition(**case.options)
+        if layer.weights(padded.input_shape) != layer.weights(case.input_shape):
+            return
+    alone = whole.replace(slots={key: slot for key, slot in whole.slots.items() if key != "mask"})
+    expected = evaluate_derived(alone)
+    outputs = _observe(trial, padded).outputs
+    pairs = zip(outputs, expected.outputs, strict=True)
+    real = [output[tuple(map(slice, wanted.shape))] for output, wanted in pairs]
+    with trial.circumstance("against the unpadded sequence"):
+        compare_outputs(trial, alone, FLOAT32, None, real, expected)
+
+
+def causality(trial: Trial) -> None:
+    trial.for_cases(5, lambda case: _examples_do_not_mix(trial, case))
+    if trial.spec.declared.causal:
+        trial.for_cases(
+            6,
+            lambda case: _future_is_unseen(trial, case),
+            where=lambda case: case.ask(trial.spec.declared.causal),
+        )
+
+
+def _examples_do_not_mix(trial: Trial, case: Case) -> None:
+    first = next(iter(case.keys("float")), None)
+    if first is None or case.values[first].ndim < 2 or (size := len(case.values[first])) < 2:
+        raise Unsuitable
+    last = np.arange(size) == size - 1
+    keys = _sharing_axes(case, first, 1)
+    disturbed = _disturbed(case, keys, last, "with enormous values in the last example")
+    # Batch statistics mix examples by design. A spec's reference says where; with no spec,
+    # only inference can be held to it.
+    promised = None
+    if case.spec.self_referential and not case.training:
+        promised = [
+            np.broadcast_to(~last.reshape(-1, *[1] * (o.ndim - 1)), o.shape)
+            if o.shape[:1] == (size,)
+            else np.zeros(o.shape, bool)
+            for o in evaluate_checked(case).outputs
+        ]
+    _require_no_influence(trial, case, disturbed, promised)
+
+
+def _future_is_unseen(trial: Trial, case: Case) -> None:
+    first = case.keys("float")[0]
+    batch, length = case.values[first].shape[:2]
+    if length < 2:
+        raise Unsuitable
+    now = int(case.rng("now").integers(1, length))
+    future = np.broadcast_to(np.arange(length) >= now, (batch, length))
+    keys = _sharing_axes(case, first, 2) or [first]
+    disturbed = _disturbed(case, keys, future, f"with enormous values from step {now} on")
+    past = []
+    for output in evaluate_checked(case).outputs:
+        past.append(np.zeros(output.shape, bool))
+        past[-1][:, : now * output.shape[1] // length] = True
+    _require_no_influence(trial, case, disturbed, past)
+
+
+def _require_no_influence(
+    trial: Trial, case: Case, disturbed: Case, promised: list[Array] | None
+) -> None:
+    """Outputs must stay put where `promised`, or by default wherever the reference's do."""
+    trial.case = disturbed
+    instance = Instance(trial.target, case).build().load()
+    run = modes.eager(instance)
+    noise = recover_noise(instance, run, evaluate_checked(case).outputs)
+    calm, wild = evaluate(case, noise), evaluate(disturbed, noise)
+    if case.spec.self_referential and disturbed.mask is not None and promised is None:
+        promised = [calm.real(index) for index in range(len(calm.outputs))]
+    observed = []
+    for each in (case, disturbed):
+        instance.restore_state()
+        observed.append(run(each.inputs, None).outputs)
+    for index, (before, after) in enumerate(zip(*observed, strict=True)):
+        still = _unmoved(calm, wild, index)
+        if promised is not None:
+            due = promised[index] & calm.real(index)
+            if not case.spec.self_referential:
+                trial.require(still[due].all(), "The reference itself lets those values through.")
+            still = due
+        if still.any():
+            size = np.max(abs(calm.outputs[index][still].astype(float)), initial=1.0)
+            tolerance = FLOAT32.value_roundings * FLOAT32.roundoff * size
+            trial.close("The output", after, before.astype(float), tolerance, where=still)
+
+
+def _unmoved(calm: Expected, wild: Expected, index: int) -> Array:
+    return np.asarray((calm.outputs[index] == wild.outputs[index]) & calm.real(index))

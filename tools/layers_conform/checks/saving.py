@@ -1,0 +1,161 @@
+"""Checks that a configured, trained object is the same after each way of storing it."""
+
+import contextlib
+import io
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from layers_conform.cases.case import Case
+from layers_conform.cases.precision import FLOAT32, largest
+from layers_conform.cases.reference import evaluate_checked
+from layers_conform.checks.agreement import compare_outputs, random_cotangents
+from layers_conform.checks.shapes import free_axes, symbolic_inputs
+from layers_conform.errors import CannotRun
+from layers_conform.running import modes
+from layers_conform.running.instance import Instance, Observed, to_numpy
+from layers_conform.trial import Trial
+
+
+def saving(trial: Trial) -> None:
+    with trial.circumstance("after `from_config`"):
+        trial.for_cases(8, lambda case: _config(trial, case))
+    if trial.spec.kind == "layer":
+        trial.for_cases(2, lambda case: _keras_files(trial, case), rules=_unmasked(trial))
+        with trial.circumstance("in a SavedModel"):
+            trial.for_cases(1, lambda case: _saved_model(trial, case), rules=_serving(trial))
+
+
+def litert(trial: Trial) -> None:
+    try:
+        from ai_edge_litert.interpreter import Interpreter
+    except ImportError:
+        raise CannotRun("LiteRT is not installed: pip install 'layers-lib[litert]'") from None
+    trial.for_cases(3, lambda case: _litert(trial, case, Interpreter), rules=_serving(trial))
+
+
+def _unmasked(trial: Trial) -> dict[str, Any]:
+    return {"mask": None} if trial.spec.mask else {}
+
+
+def _serving(trial: Trial) -> dict[str, Any]:
+    return {**_unmasked(trial), "training": False}
+
+
+def _custom_objects(instance: Instance) -> Any:
+    """Registering a class is its author's choice, so the judge does not demand it."""
+    kind = type(instance.object)
+    return keras.saving.custom_object_scope({kind.__name__: kind})
+
+
+def _serialized(value: Any) -> Any:
+    return json.loads(json.dumps(keras.saving.serialize_keras_object(value)))
+
+
+def _behaviour(instance: Instance) -> Observed:
+    case = instance.case
+    cotangents = None
+    if case.spec.differentiable:
+        cotangents = random_cotangents(case, evaluate_checked(case), FLOAT32)
+    instance.restore_state()
+    return modes.eager(instance)(case.inputs, cotangents)
+
+
+def _require_same(trial: Trial, original: Instance, copy: Instance) -> None:
+    before, after = _behaviour(original), _behaviour(copy)
+    pairs = [("The output", a, b) for a, b in zip(after.outputs, before.outputs, strict=True)]
+    pairs += [(f"The gradient for {k}", after.gradients[k], v) for k, v in before.gradients.items()]
+    pairs += [(f"After a call, {k}", after.state[k], v) for k, v in before.state.items()]
+    for what, actual, expected in pairs:
+        trial.close(what, actual, expected.astype(float), 1e-5 * largest(expected.astype(float)))
+
+
+def _config(trial: Trial, case: Case) -> None:
+    original, copy = Instance(trial.target, case), Instance(trial.target, case)
+    stored = _serialized(original.object)
+    with _custom_objects(original):
+        copy.object = keras.saving.deserialize_keras_object(stored)
+    # An option may leave no trace in one call, as a regularizer does.
+    for name in (trial.target.arguments.get(option) or option for option in case.options):
+        with contextlib.suppress(AttributeError, TypeError):
+            lost, kept = (_serialized(getattr(each.object, name)) for each in (copy, original))
+            trial.require(_unnamed(lost) == _unnamed(kept), f"`{name}` is {lost}, not {kept}.")
+    _require_same(trial, original.build().load(), copy.build().load())
+
+
+def _unnamed(stored: Any) -> Any:
+    """Drops what identifies an object without configuring it, and tells no tuple from a list."""
+    if isinstance(stored, list):
+        return [_unnamed(each) for each in stored]
+    if not isinstance(stored, dict):
+        return stored
+    if stored.get("class_name") == "__tuple__":
+        return _unnamed(stored["config"]["value"])
+    return {k: _unnamed(v) for k, v in stored.items() if k not in ("name", "shared_object_id")}
+
+
+def _model(trial: Trial, case: Case, *, unknown_sizes: bool = True) -> tuple[Instance, Any]:
+    instance = Instance(trial.target, case)
+    symbolic = symbolic_inputs(instance, free_axes(case) if unknown_sizes else set())
+    inputs = {k: keras.Input(batch_shape=v.shape, dtype=v.dtype) for k, v in symbolic.items()}
+    outputs = instance.call(case.arguments(inputs))
+    instance.adopt(instance.object)
+    return instance, keras.Model(list(inputs.values()), outputs)
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        yield Path(folder)
+
+
+def _keras_files(trial: Trial, case: Case) -> None:
+    original, model = _model(trial, case)
+    original.load()
+    with _scratch_folder() as folder, _custom_objects(original):
+        with trial.circumstance("from a .keras file"):
+            model.save(folder / "model.keras")
+            loaded = keras.saving.load_model(folder / "model.keras")
+            copy = Instance(trial.target, case)
+            copy.adopt(loaded.layers[-1])
+            _require_same(trial, original, copy)
+        with trial.circumstance("from a .weights.h5 file"):
+            original.restore_state()
+            model.save_weights(folder / "model.weights.h5")
+            copy, fresh = _model(trial, case)
+            fresh.load_weights(folder / "model.weights.h5")
+            copy.remember_state()
+            _require_same(trial, original, copy)
+
+
+def _export(instance: Instance, model: Any, folder: Path) -> None:
+    instance.load()
+    signature = [tf.TensorSpec(x.shape, x.dtype, f"x{i}") for i, x in enumerate(model.inputs)]
+    model.export(folder, input_signature=[signature], verbose=False)
+
+
+def _saved_model(trial: Trial, case: Case) -> None:
+    instance, model = _model(trial, case)
+    with _scratch_folder() as folder:
+        _export(instance, model, folder)
+        loaded = tf.saved_model.load(str(folder))
+        served = loaded.serve(list(instance.tensors().values()))
+    outputs = [to_numpy(output) for output in keras.tree.flatten(served)]
+    compare_outputs(trial, case, FLOAT32, None, outputs, evaluate_checked(case))
+
+
+def _litert(trial: Trial, case: Case, interpreter: Callable[..., Any]) -> None:
+    instance, model = _model(trial, case, unknown_sizes=False)
+    with _scratch_folder() as folder:
+        _export(instance, model, folder)
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(folder), ["serving_default"])
+        runner = interpreter(model_content=converter.convert()).get_signature_runner()
+    inputs = {f"x{i}": to_numpy(tensor) for i, tensor in enumerate(instance.tensors().values())}
+    outputs = [np.asarray(output) for _, output in sorted(runner(**inputs).items())]
+    compare_outputs(trial, case, FLOAT32, None, outputs, evaluate_checked(case))

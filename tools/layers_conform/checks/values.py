@@ -1,0 +1,206 @@
+"""Checks of values: on ordinary inputs, on hard ones, in each precision and in each mode."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import keras
+import numpy as np
+
+from layers_conform.cases import precision as policies
+from layers_conform.cases.case import Case
+from layers_conform.cases.drawing import resized
+from layers_conform.cases.precision import FLOAT32, Policy, largest
+from layers_conform.cases.reference import evaluate_checked, evaluate_derived
+from layers_conform.checks.agreement import (
+    agree,
+    compare_outputs,
+    random_cotangents,
+    run_and_compare,
+)
+from layers_conform.errors import Unsuitable
+from layers_conform.running import modes
+from layers_conform.running.instance import Instance, to_numpy
+from layers_conform.trial import Trial
+from layers_specs import Array, Hard, Weight
+
+_HARD_VALUES: dict[str, Callable[[Array], Array]] = {
+    "a large mean": lambda x: x + 1e3,
+    "a small scale": lambda x: x * 1e-3,
+    "a tiny scale": lambda x: x * 1e-12,
+    "a large scale": lambda x: x * 300,
+    "a huge scale": lambda x: x * 1e12,
+    "constant rows": lambda x: np.broadcast_to(x[..., :1], x.shape) if x.ndim else x,
+    "zeros": np.zeros_like,
+}
+
+
+def _count(trial: Trial, deterministic: int) -> int:
+    """A random function is run hundreds of times for each case, so it gets fewer."""
+    return max(1, deterministic // 5) if trial.spec.declared.random else deterministic
+
+
+def reference(trial: Trial) -> None:
+    trial.for_cases(_count(trial, 40 if trial.thorough else 20), lambda case: agree(trial, case))
+    if trial.spec.kind == "metric":
+        trial.for_cases(5, lambda case: _accumulates(trial, case))
+
+
+def _accumulates(trial: Trial, case: Case) -> None:
+    axis = case.first_axes[:1]
+    batched = [key for key, slot in case.slots.items() if slot.axes[:1] == axis]
+    if not axis or axis == (None,) or len(case.values[batched[0]]) < 2:
+        raise Unsuitable
+    instance = Instance(trial.target, case)
+    instance.score(instance.tensors())
+    instance.object.reset_state()
+    for part in (slice(1), slice(1, None)):
+        batch = {k: v[part] if k in batched else v for k, v in case.inputs.items()}
+        result = to_numpy(instance.score(instance.tensors(batch)))
+    with trial.circumstance("after a reset and two batches"):
+        compare_outputs(trial, case, FLOAT32, None, [result], evaluate_checked(case))
+
+
+def weights(trial: Trial) -> None:
+    def body(case: Case) -> None:
+        instance = Instance(trial.target, case).build()
+        declared = trial.spec.definition(**case.options).weights(case.input_shape)
+        variables = {case.slots[key].argument: v for key, v in instance.variables.items()}
+        trial.require(len(variables) == len(declared), "Two weights share a name in the spec.")
+        for weight in declared:
+            _compare_weight(trial, weight, variables[weight.name])
+
+    trial.for_cases(8, body)
+
+
+def _compare_weight(trial: Trial, weight: Weight, variable: keras.Variable) -> None:
+    name, value = weight.name, variable.numpy()
+    if trial.own:
+        due = name.rpartition("/")[2]
+        trial.require(variable.name == due, f"The weight {name} is named {variable.name}.")
+    trial.require(
+        variable.trainable == weight.trainable, f"{name} has trainable={variable.trainable}."
+    )
+    wanted = weight.initializer
+    initializer = keras.initializers.get(wanted) if isinstance(wanted, str) else None
+    sample = to_numpy(initializer(weight.shape)) if initializer else np.full(weight.shape, wanted)
+    if not hasattr(initializer, "seed"):
+        trial.close(f"The initial {name}", value, sample, 1e-6 * largest(sample))
+    elif value.size >= 64:
+        ratio = np.sqrt(np.mean(value**2) / np.mean(sample**2))
+        trial.within(f"The initial {name} is not {wanted}.", abs(float(np.log(ratio))), 0.7)
+    else:
+        trial.require(value.size < 2 or value.std() > 0, f"The initial {name} is not {wanted}.")
+
+
+def hard_inputs(trial: Trial) -> None:
+    def body(case: Case) -> None:
+        for harder in (*_harder_values(case), *_harder_shapes(case)):
+            with contextlib.suppress(Unsuitable):
+                _agree_if_defined(trial, harder, FLOAT32)
+
+    trial.for_cases(_count(trial, 5), body)
+    for quotation, hard in trial.spec.declared.hard.items():
+        trial.clause = trial.spec.doc.quoted(quotation)
+        trial.for_cases(
+            _count(trial, 6),
+            lambda case, hard=hard: _keeps_promise(trial, case, hard),  # type: ignore[misc]
+            rules={**hard.cases, **trial.target.cases},
+        )
+
+
+def _harder_values(case: Case) -> Iterator[Case]:
+    """Alters the first float argument whose values the spec leaves free."""
+    free = [key for key in case.keys("float") if case.slots[key].argument not in case.rules]
+    keys = [key for key in free if case.slots[key].argument == case.slots[free[0]].argument]
+    for note, harden in _HARD_VALUES.items() if keys else ():
+        yield case.with_values({k: np.array(harden(case.values[k])) for k in keys}, f"with {note}")
+
+
+def _harder_shapes(case: Case) -> Iterator[Case]:
+    axes = {axis for key in case.inputs for axis in case.slots[key].axes if axis}
+    free = {axis: 1 for axis in axes if axis[0] not in case.rules}
+    batch = {axis: 0 for axis in case.first_axes[:1] if axis and len(case.first_axes) > 1}
+    for note, sizes in (("with axes of size 1", free), ("with an empty batch", batch)):
+        # A spec's rules may not allow for these sizes.
+        with contextlib.suppress(Unsuitable, ValueError, IndexError):
+            if sizes:
+                yield resized(case, sizes, note)
+
+
+def _agree_if_defined(trial: Trial, case: Case, policy: Policy) -> None:
+    """Compares values, and requires finite gradients, where the dtype can hold the result."""
+    trial.case = case = policy.rounded(case)
+    expected = evaluate_derived(case)
+    results = [*expected.outputs, *expected.state.values()]
+    if max(map(largest, results)) > np.sqrt(policy.largest) * 16:
+        raise Unsuitable
+    instance = Instance(trial.target, case, policy).build().load()
+    run = modes.eager(instance)
+    run_and_compare(trial, instance, run, expected)
+    if case.spec.differentiable and policy is FLOAT32:
+        gradients = run(case.inputs, random_cotangents(case, expected, policy)).gradients
+        for key, gradient in gradients.items():
+            trial.require(np.isfinite(gradient).all(), f"The gradient for {key} is not finite.")
+
+
+def _keeps_promise(trial: Trial, case: Case, hard: Hard) -> None:
+    expected = evaluate_checked(case)
+    _agree_if_defined(trial, case, FLOAT32)
+    if hard.atol or hard.rtol:
+        instance = Instance(trial.target, case).build().load()
+        for words, mode in {"": modes.eager, **modes.COMPILED}.items():
+            instance.restore_state()
+            with trial.circumstance(words):
+                outputs = mode(instance)(case.inputs, None).outputs
+                for index, wanted in enumerate(expected.outputs):
+                    tolerance, real = hard.atol + hard.rtol * abs(wanted), expected.real(index)
+                    trial.close("The output", outputs[index], wanted, tolerance, where=real)
+
+
+def precision(trial: Trial) -> None:
+    trial.require(
+        trial.spec.reference_roundoff < FLOAT32.roundoff,
+        "In float64 it fails, or loses digits as if it computed in float32.",
+    )
+    for policy in (policies.FLOAT64, policies.MIXED_FLOAT16, policies.MIXED_BFLOAT16):
+
+        def body(case: Case, policy: Policy = policy) -> None:
+            trial.case = rounded = policy.rounded(case)
+            expected = evaluate_derived(rounded)
+            if max(map(largest, expected.outputs)) > policy.largest / 64:
+                raise Unsuitable
+            instance = Instance(trial.target, rounded, policy).build().load()
+            for key, variable in instance.variables.items():
+                dtype = variable.dtype
+                trial.require(dtype == policy.wide_dtype, f"{key} is stored as {dtype}.")
+            run_and_compare(trial, instance, modes.eager(instance), expected, gradients=True)
+            for harder in _harder_values(case):
+                if harder.note == "with a large scale":  # Its squares overflow float16.
+                    _agree_if_defined(trial, harder, policy)
+
+        with trial.circumstance(f"in {policy.name}"):
+            trial.for_cases(_count(trial, 6), body)
+
+
+def execution(trial: Trial) -> None:
+    spec, count = trial.spec, 3 if trial.thorough else 1
+    for words, mode in modes.COMPILED.items():
+        with trial.circumstance(words):
+            trial.for_cases(
+                _count(trial, count),
+                lambda case, mode=mode: agree(trial, case, mode=mode, gradients=True),  # type: ignore[misc]
+            )
+    if trial.thorough and (spec.differentiable or spec.kind == "metric"):
+        is_score = spec.kind in ("loss", "metric")
+        with trial.circumstance("in fit"):
+            trial.for_cases(
+                2 if spec.mask else 1,
+                lambda case: agree(trial, case, mode=modes.fit, gradients=not is_score),
+                where=_suits_fit,
+            )
+
+
+def _suits_fit(case: Case) -> bool:
+    if case.spec.kind in ("function", "layer"):
+        return case.training or case.spec.kind == "function"
+    return case.values["y_pred"].ndim > 1 and evaluate_checked(case).outputs[0].ndim == 0

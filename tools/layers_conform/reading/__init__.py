@@ -1,0 +1,1 @@
+"""Reads specs from source. Nothing here imports TensorFlow."""

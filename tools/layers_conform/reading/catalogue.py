@@ -1,0 +1,97 @@
+"""Finds specs: the library's own, or a user's in a file or a package."""
+
+import fnmatch
+import functools
+import importlib
+import importlib.util
+import pkgutil
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from layers_conform.errors import Clause, SpecError, UsageError, suggest
+from layers_conform.reading.spec import Spec, read_spec
+
+LIBRARY_SPECS = "layers_specs"
+
+
+def load_specs(spec_path: str | None = None) -> dict[str, Spec]:
+    """Returns the specs under `spec_path` by name, or the library's if there is none."""
+    specs: dict[str, Spec] = {}
+    for module in _modules(spec_path or LIBRARY_SPECS):
+        for value in vars(module).values():
+            if is_spec(value) and value.__module__ == module.__name__:
+                spec = spec_of(value)
+                if specs.setdefault(spec.name, spec) is not spec:
+                    first = specs[spec.name].doc.whole.file
+                    raise SpecError(spec.doc.whole, f"{first} has a {spec.name} too. Rename one.")
+    if not specs:
+        raise UsageError(f"No spec in {spec_path}. Mark each with `@layers_specs.spec(...)`.")
+    return specs
+
+
+def is_spec(value: Any) -> bool:
+    return callable(value) and "__declaration__" in getattr(value, "__dict__", {})
+
+
+@functools.cache
+def spec_of(definition: Any) -> Spec:
+    return read_spec(definition)
+
+
+def select(what: str, patterns: Sequence[str], names: Iterable[str]) -> list[str]:
+    """Returns the `names` that match any glob of `patterns`. Each must match something."""
+    names = list(names)
+    for pattern in patterns:
+        if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            raise UsageError(f"No {what} matches {pattern!r}. {suggest(pattern, names)}")
+    return [name for name in names if any(fnmatch.fnmatchcase(name, p) for p in patterns)]
+
+
+def import_module(location: str) -> ModuleType:
+    """Imports a dotted name, or the file or folder at a path. A failure is a `UsageError`."""
+    path = Path(location).expanduser()
+    is_path = path.suffix == ".py" or len(path.parts) > 1 or location.endswith((".", "/"))
+    if is_path and not path.exists():
+        raise UsageError(f"There is no file or folder {location}.")
+    try:
+        return _import_path(path.resolve()) if is_path else importlib.import_module(location)
+    except SyntaxError as error:
+        where = Clause("", error.filename or location, error.lineno or 1)
+        raise SpecError(where, f"{error.msg}. It must be Python, saved as UTF-8.") from None
+    except UsageError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if frame.name == "<module>"]
+        prefix = f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
+        raise UsageError(
+            f"{prefix}Cannot import {location}: {type(error).__name__}: {error}"
+        ) from None
+
+
+def _import_path(path: Path) -> ModuleType:
+    """Imports by the dotted name that `path` has in its package, so relative imports work."""
+    path = path.parent if path.name == "__init__.py" else path
+    root, names = path.parent, [path.name.removesuffix(".py")]
+    while (root / "__init__.py").exists():
+        root, names = root.parent, [root.name, *names]
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    importlib.invalidate_caches()
+    module = importlib.import_module(".".join(names))
+    origins = [getattr(module, "__file__", None), *getattr(module, "__path__", [])]
+    if path not in (Path(origin).resolve() for origin in origins if origin):
+        raise UsageError(f"Python already has a module named {module.__name__}. Rename {path}.")
+    return module
+
+
+def _modules(location: str) -> Iterator[ModuleType]:
+    module = import_module(location)
+    yield module
+    for found in pkgutil.iter_modules(getattr(module, "__path__", []), f"{module.__name__}."):
+        if not found.name.endswith(".__main__"):
+            yield from _modules(found.name)

@@ -1,0 +1,248 @@
+"""A spec as the judge sees it: a definition, its declaration and its docstring, in agreement."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+from layers_conform.errors import Clause, SpecError, suggest
+from layers_conform.reading.docstrings import Docstring, Entry, read_docstring
+from layers_conform.reading.patterns import Pattern
+from layers_specs import Layer, Loss, Metric
+from layers_specs._declare.decorator import Declaration, Trigger
+from layers_specs._declare.kinds import parameter_names
+
+Kind = Literal["function", "layer", "loss", "metric"]
+
+LAWS = ("same_values", "same_gradients", "state_updated_once", "recomputes")
+_SUPPLIED = ("rng", "shape", "outputs", "cotangent")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spec:
+    """One spec. `self_referential` marks a stand-in whose reference is the target itself."""
+
+    name: str
+    definition: Any
+    declared: Declaration
+    doc: Docstring
+    self_referential: bool = False
+    reference_roundoff: float = sys.float_info.epsilon
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        bases: dict[Kind, type] = {"layer": Layer, "loss": Loss, "metric": Metric}
+        for kind, base in bases.items():
+            if inspect.isclass(self.definition) and issubclass(self.definition, base):
+                return kind
+        return "function"
+
+    @functools.cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.definition).parameters
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Pattern]:
+        """The tensor arguments of a call, apart from a Keras mask."""
+        entries = self.doc.args if self.kind == "function" else self.doc.call_arguments
+        found = {name: entry.pattern for name, entry in entries.items() if entry.pattern}
+        if self.kind != "function":
+            found.pop("mask", None)
+        return found
+
+    @functools.cached_property
+    def options(self) -> dict[str, inspect.Parameter]:
+        """The arguments that are not tensors."""
+        return {
+            name: parameter
+            for name, parameter in self.parameters.items()
+            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            and not (self.kind == "function" and name in self.tensors)
+        }
+
+    @property
+    def mask(self) -> Pattern | None:
+        entry = self.doc.call_arguments.get("mask")
+        return entry.pattern if entry else None
+
+    @property
+    def returns(self) -> Pattern | None:
+        return self.doc.returns.pattern if self.doc.returns else None
+
+    @property
+    def has_noise(self) -> bool:
+        return hasattr(self.definition, "draw_noise")
+
+    @property
+    def is_random(self) -> bool:
+        # A stand-in cannot predict a random target, so its cases keep to inference.
+        unpredictable = self.self_referential and "training" in self.declared.cases
+        return self.has_noise or self.declared.random or unpredictable
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether NumPy can compute what it returns."""
+        if self.declared.utility:
+            return False
+        if self.kind == "function":
+            return not self.declared.laws
+        return hasattr(self.definition, "call")
+
+    @property
+    def computes_on_tensors(self) -> bool:
+        return self.has_reference and bool(self.tensors or self.returns)
+
+    @property
+    def differentiable(self) -> bool:
+        dtypes = {e.dtype for pattern in self.tensors.values() for e in pattern.elements}
+        return (
+            self.computes_on_tensors
+            and self.kind != "metric"
+            and self.declared.gradient != "none"
+            and not self.declared.random
+            and ("Float" in dtypes or self.kind == "layer")
+            and (not self.returns or any(e.dtype == "Float" for e in self.returns.elements))
+        )
+
+    def is_optional(self, tensor: str) -> bool:
+        owner = self.definition if self.kind == "function" else self.definition.call
+        parameter = inspect.signature(owner).parameters.get(tensor)
+        return tensor == "sample_weight" or (parameter is not None and parameter.default is None)
+
+    def triggers(self) -> Iterator[tuple[Entry, Trigger]]:
+        """Yields each trigger with the `Raises` entry that it quotes."""
+        for quotation, triggers in self.declared.raises.items():
+            words = " ".join(quotation.split())
+            entries = [entry for entry in self.doc.raises if words in entry.clause.text]
+            if len(entries) != 1:
+                raise SpecError(
+                    self.doc.whole,
+                    f"The key {quotation!r} of `raises` must quote exactly one 'Raises:' entry, "
+                    f"but {len(entries)} contain it.",
+                )
+            for trigger in [triggers] if isinstance(triggers, Mapping | str) else triggers:
+                yield entries[0], trigger
+
+
+def read_spec(definition: Any) -> Spec:
+    """Reads a definition marked with `@spec`, or raises a `SpecError` that says what to fix."""
+    spec = Spec(
+        definition.__name__, definition, definition.__declaration__, read_docstring(definition)
+    )
+    _check_arguments(spec)
+    _check_clauses_are_bound(spec)
+    _check_rules(spec)
+    return spec
+
+
+def _check_arguments(spec: Spec) -> None:
+    doc = spec.doc
+    for name, entry in doc.args.items():
+        if name.lstrip("*") not in spec.parameters:
+            raise SpecError(
+                entry.clause,
+                f"`{name}` is not an argument of {spec.name}. {suggest(name, spec.parameters)}",
+            )
+    for name in spec.parameters:
+        if name not in (documented.lstrip("*") for documented in doc.args):
+            raise SpecError(doc.whole, f"Describe `{name}` under 'Args:'.")
+    if spec.kind == "function" and inspect.isclass(spec.definition) and not spec.declared.utility:
+        raise SpecError(
+            doc.whole, "Subclass `Layer`, `Loss` or `Metric`, or declare `utility=True`."
+        )
+    if spec.kind == "function" or spec.declared.utility:
+        return
+    if not spec.has_reference and not spec.declared.laws:
+        raise SpecError(doc.whole, f"Give {spec.name} a `call` method: it is the reference.")
+    if not spec.tensors:
+        raise SpecError(
+            doc.whole,
+            "Describe the inputs under 'Call arguments:', as in 'inputs: `Float[batch depth]`.'",
+        )
+    supplied = {"self", "weights", "mask", "training", "noise", *doc.call_arguments}
+    for name in parameter_names(spec.definition.call) if spec.has_reference else ():
+        if name not in supplied:
+            raise SpecError(doc.whole, f"Describe `{name}` under 'Call arguments:'.")
+    if spec.has_noise != hasattr(spec.definition, "recover_noise"):
+        raise SpecError(doc.whole, "Define both `draw_noise` and `recover_noise`, or neither.")
+
+
+def _check_clauses_are_bound(spec: Spec) -> None:
+    doc, declared = spec.doc, spec.declared
+    if spec.has_reference and spec.tensors and not spec.returns:
+        raise SpecError(
+            doc.returns.clause if doc.returns else doc.whole,
+            "Open 'Returns:' with a shape pattern, such as `Float[batch depth]`.",
+        )
+    triggered = [entry for entry, _ in spec.triggers()]
+    for entry in doc.raises:
+        if entry not in triggered:
+            raise SpecError(
+                entry.clause,
+                "Nothing triggers this entry. Add `raises={'its words': {'argument': bad_value}}` "
+                "to `@spec`.",
+            )
+    for quotation in (*declared.hard, *declared.ensures, *declared.laws):
+        doc.quoted(quotation)
+    for quotation, law in declared.laws.items():
+        if law not in LAWS:
+            raise SpecError(doc.quoted(quotation), f"Unknown law {law!r}. {suggest(law, LAWS)}")
+    if declared.laws and not declared.probes:
+        raise SpecError(doc.whole, "`laws` need `probes`, as in `lambda block: {'fn': block()}`.")
+    if not callable(declared.gradient) and declared.gradient not in ("numeric", "none"):
+        raise SpecError(doc.whole, "`gradient` must be 'numeric', 'none' or a function.")
+    for check, reason in declared.exceptions.items():
+        if not isinstance(reason, str) or not reason.strip():
+            raise SpecError(doc.whole, f"Give the reason for the exception from {check!r}.")
+
+
+def _check_rules(spec: Spec) -> None:
+    """Refuses a rule that nothing uses and a name that nothing provides: both are misspellings."""
+    if not spec.has_reference:
+        return
+    declared = spec.declared
+    patterns = [p for p in (*spec.tensors.values(), spec.mask) if p]
+    dimensions = {name for p in patterns for d in p.dimensions for name in d.names}
+    returned = {n for d in spec.returns.dimensions for n in d.names} if spec.returns else set()
+    known = {*spec.parameters, *spec.doc.call_arguments, *dimensions}
+    overrides = [hard.cases for hard in declared.hard.values()]
+    overrides += [trigger for _, trigger in spec.triggers() if isinstance(trigger, Mapping)]
+    rule_sets = [declared.cases, *overrides]
+    ruled = {name for rules in rule_sets for name in rules}
+    functions: list[Any] = [
+        rule
+        for rule in (
+            *(rule for rules in rule_sets for rule in rules.values()),
+            *declared.ensures.values(),
+            declared.takes_mask,
+            declared.causal,
+        )
+        if is_rule_function(rule)
+    ]
+    asked = {name for function in functions for name in required_names(function)}
+    where: Clause = spec.doc.whole
+    for name in sorted(asked - known - ruled - {*_SUPPLIED}):
+        raise SpecError(where, f"A rule asks for `{name}`. {suggest(name, sorted(known | ruled))}")
+    for name in sorted(ruled - known - asked - returned - {"mask", "training"}):
+        raise SpecError(where, f"Nothing uses the rule `{name}`. {suggest(name, sorted(known))}")
+    for name, parameter in spec.options.items():
+        if parameter.default is parameter.empty and name not in {*declared.cases, *dimensions}:
+            raise SpecError(
+                spec.doc.args[name].clause,
+                f"`{name}` has no default. Open its description with a shape pattern, or add "
+                f"`cases={{{name!r}: choice(...)}}` to `@spec`.",
+            )
+
+
+def is_rule_function(rule: Any) -> bool:
+    """Whether `rule` computes a value. Other callables, such as layers, are values."""
+    return inspect.isfunction(rule) or isinstance(rule, functools.partial)
+
+
+@functools.lru_cache(maxsize=4096)
+def required_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The parameters of a rule that have no default."""
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(p.name for p in parameters if p.default is p.empty)

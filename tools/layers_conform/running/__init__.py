@@ -1,0 +1,1 @@
+"""Runs the implementation under test on TensorFlow."""

@@ -1,0 +1,160 @@
+"""The ways to run an instance: eagerly, in a graph, under XLA, in `fit`, on replicas."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from layers_conform.cases.case import Values
+from layers_conform.running.instance import (
+    Instance,
+    Mode,
+    Observed,
+    Run,
+    Tensors,
+    to_numpy,
+    weighted_sum,
+)
+from layers_specs import Array
+
+
+def through(instance: Instance, step: Callable[[Tensors, Any], Tensors]) -> Run:
+    """Makes a run of `step`, which is `instance.forward_and_backward` in some wrapping."""
+
+    def run(values: Values, cotangents: list[Array] | None) -> Observed:
+        given = None if cotangents is None else [tf.constant(c) for c in cotangents]
+        return instance.observed(step(instance.tensors(values), given))
+
+    return run
+
+
+def eager(instance: Instance) -> Run:
+    return through(instance, instance.forward_and_backward)
+
+
+def graph(instance: Instance) -> Run:
+    return through(instance, tf.function(instance.forward_and_backward))
+
+
+def xla(instance: Instance) -> Run:
+    return through(instance, tf.function(instance.forward_and_backward, jit_compile=True))
+
+
+COMPILED: dict[str, Mode] = {"in a graph": graph, "under XLA": xla}
+
+
+class _Trainee(keras.Model):
+    """A model whose loss is `sum(outputs * cotangents)`, with a trainable offset on each input."""
+
+    def __init__(self, instance: Instance, outputs: list[Array]) -> None:
+        super().__init__(name="model", autocast=False)
+        self.apply = instance.apply
+        self.layer = instance.object
+        self.input_keys = tuple(instance.case.keys("float"))
+        shapes = [instance.case.values[key].shape for key in self.input_keys]
+        self.offsets = [self.add_weight(shape, "zeros") for shape in shapes]
+        self.recorded = [self.add_weight(o.shape, "zeros", trainable=False) for o in outputs]
+        self.built = True
+
+    def call(self, batch: Any, training: bool | None = None) -> Any:
+        tensors, cotangents = tf.nest.map_structure(lambda tensor: tensor[0], batch)
+        for key, offset in zip(self.input_keys, self.offsets, strict=True):
+            tensors[key] += offset
+        outputs, _ = self.apply(tensors, training=None)
+        for variable, output in zip(self.recorded, outputs, strict=True):
+            variable.assign(tf.cast(output, variable.dtype))
+        return tf.cast(weighted_sum(outputs, cotangents), tf.float32)[None]
+
+
+class _Recorder(keras.optimizers.SGD):
+    """An optimizer that leaves the weights alone and keeps their gradients."""
+
+    def build(self, variables: list[Any]) -> None:
+        super().build(variables)
+        self.positions = {id(variable): index for index, variable in enumerate(variables)}
+        self.gradients = [self.add_variable_from_reference(v, "gradient") for v in variables]
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        self.gradients[self._get_variable_index(variable)].assign(tf.convert_to_tensor(gradient))
+
+    def gradient(self, variable: Any) -> Array:
+        return to_numpy(self.gradients[self.positions[id(variable)]].value)
+
+
+def fit(instance: Instance) -> Run:
+    """One step of a stock `model.fit`, from which the layer inherits `training`."""
+    in_graph = graph(instance)
+
+    def run(values: Values, cotangents: list[Array] | None) -> Observed:
+        state = instance.state()
+        if instance.case.spec.kind in ("loss", "metric"):
+            return Observed([_fit_score(instance, values)], None, state, {})
+        rehearsal = in_graph(values, None)
+        instance.restore_state()
+        given = cotangents or [np.zeros(output.shape) for output in rehearsal.outputs]
+        model, optimizer = _Trainee(instance, rehearsal.outputs), _Recorder(name="recorder")
+        model.compile(optimizer, loss=lambda _, total: total, jit_compile=False)
+        optimizer.build(model.trainable_variables)
+        batch = tf.nest.map_structure(
+            lambda t: tf.constant(t)[None], (instance.tensors(values), tuple(given))
+        )
+        model.fit(tf.data.Dataset.from_tensors((batch, tf.zeros(1))), verbose=0)
+        sources = dict(zip(model.input_keys, model.offsets, strict=True))
+        sources |= {key: instance.variables[key] for key in instance.trainable()}
+        outputs = zip(model.recorded, rehearsal.outputs, strict=True)
+        return Observed(
+            outputs=[variable.numpy().astype(like.dtype) for variable, like in outputs],
+            mask=rehearsal.mask,
+            state=instance.state(),
+            gradients={key: optimizer.gradient(variable) for key, variable in sources.items()},
+        )
+
+    return run
+
+
+class _Predictor(keras.Model):
+    """A model that predicts its input, with the mask that the case attaches to it."""
+
+    def __init__(self, instance: Instance) -> None:
+        super().__init__(name="model", autocast=False)
+        self.masked_arguments = instance.masked_arguments
+        self.zero = self.add_weight((), "zeros")
+
+    def call(self, tensors: Tensors) -> Any:
+        shifted = {**tensors, "y_pred": tensors["y_pred"] + self.zero}
+        return self.masked_arguments(shifted)["y_pred"]
+
+
+def _fit_score(instance: Instance, values: Values) -> Array:
+    """Returns what `fit` logs for a loss or a metric given to `compile`."""
+    tensors, model = instance.tensors(values), _Predictor(instance)
+    if instance.case.spec.kind == "loss":
+        name, scores = "loss", {"loss": instance.object}
+    else:
+        name, scores = instance.object.name, {"weighted_metrics": [instance.object]}
+        scores["loss"] = lambda _, y_pred: tf.reduce_sum(y_pred, -1) * 0
+    model.compile(keras.optimizers.SGD(0.0), jit_compile=False, **scores)
+    weights = [tensors["sample_weight"]] if "sample_weight" in tensors else []
+    batch = tf.data.Dataset.from_tensors((tensors, tensors["y_true"], *weights))
+    return np.asarray(model.fit(batch, verbose=0).history[name][0], np.float32)
+
+
+def on_replica(strategy: Any, replica: int, others: Values | None = None) -> Mode:
+    """Runs on every replica and observes one. The rest get `others`, or the same inputs."""
+
+    def mode(instance: Instance) -> Run:
+        distributed = tf.function(lambda *args: strategy.run(instance.forward_and_backward, args))
+
+        def step(tensors: Tensors, cotangents: Any) -> Tensors:
+            other = tensors if others is None else instance.tensors(others)
+            inputs = strategy.experimental_distribute_values_from_function(
+                lambda context: tensors if context.replica_id_in_sync_group == replica else other
+            )
+            results = strategy.experimental_local_results(distributed(inputs, cotangents))
+            return dict(results[replica])
+
+        return through(instance, step)
+
+    return mode

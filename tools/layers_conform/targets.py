@@ -1,0 +1,101 @@
+"""The implementation under test, and how its names map onto a spec's."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from layers_conform.errors import UsageError, suggest
+from layers_conform.reading.catalogue import LIBRARY_SPECS, import_module, spec_of
+from layers_conform.reading.spec import Spec
+from layers_specs import Layer
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """A target whose argument names or weight order differ from the spec's.
+
+    Attributes:
+        implementation: The class or function.
+        arguments: Maps the spec's names to the implementation's, or to `None` where it has no
+            such argument. That argument then keeps the spec's default, unless `cases` has a rule.
+        weights: The spec's weight names, in the implementation's order.
+        cases: Rules that replace the spec's, to leave out what the implementation does not offer.
+    """
+
+    implementation: Callable[..., Any]
+    _: dataclasses.KW_ONLY
+    arguments: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    weights: Sequence[str] | None = None
+    cases: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the implementation with arguments named as in the spec."""
+        renamed = {self.arguments.get(name, name): value for name, value in kwargs.items()}
+        return self.implementation(*args, **{k: v for k, v in renamed.items() if k is not None})
+
+
+def resolve(target: Any) -> Adapter:
+    """Returns the adapter for `"module:name"`, `"file.py:name"` or the object itself."""
+    if isinstance(target, str):
+        location, _, attributes = target.rpartition(":")
+        if not location or not attributes:
+            raise UsageError(f"Write the target as module:name or file.py:name, not {target!r}.")
+        target = import_module(location)
+        for attribute in attributes.split("."):
+            if not hasattr(target, attribute):
+                public = [name for name in dir(target) if not name.startswith("_")]
+                raise UsageError(f"{location} has no {attribute}. {suggest(attribute, public)}")
+            target = getattr(target, attribute)
+    if not callable(target):
+        raise UsageError(f"The target must be a class or a function, not {target!r}.")
+    return target if isinstance(target, Adapter) else Adapter(target)
+
+
+def own_target(spec: Spec) -> str:
+    """Where a spec's own implementation is."""
+    if spec.declared.target:
+        return spec.declared.target
+    package, *modules = spec.definition.__module__.split(".")
+    if package != LIBRARY_SPECS:
+        raise UsageError(
+            f"{spec.name} has no implementation to judge. Add target='module:{spec.name}' to its "
+            f"`@spec`, or pass --spec={spec.name} --target=module:{spec.name}."
+        )
+    return f"layers_lib{'.research' if modules[:1] == ['research'] else ''}:{spec.name}"
+
+
+def rules_for(spec: Spec, target: Adapter) -> dict[str, Any]:
+    """The rules that keep cases within what `target` offers."""
+    known = [*spec.parameters, *spec.doc.call_arguments]
+    for name in target.arguments:
+        if name not in known:
+            raise UsageError(
+                f"The adapter maps {name!r}, not in {spec.name}. {suggest(name, known)}"
+            )
+    absent = [name for name, mapped in target.arguments.items() if mapped is None]
+    defaults = {name: spec.parameters[name].default for name in absent if name in spec.parameters}
+    return {**dict.fromkeys(absent), **defaults, **target.cases}
+
+
+def construct(target: Adapter, options: Mapping[str, Any], dtype: str | None = None) -> Any:
+    """Calls `target`, with a real layer in place of each instance of a layer spec."""
+    real = {name: implemented(value, dtype) for name, value in options.items()}
+    return target(**real, **({"dtype": dtype} if dtype and takes_dtype(target) else {}))
+
+
+def implemented(value: Any, dtype: str | None = None) -> Any:
+    """Replaces instances of layer specs in `value` with their own implementations."""
+    if isinstance(value, list | tuple):
+        return type(value)(implemented(each, dtype) for each in value)
+    if not isinstance(value, Layer):
+        return value
+    definition: Any = type(value)
+    spec = spec_of(definition)
+    options = {name: getattr(value, name) for name in spec.options}
+    return construct(resolve(own_target(spec)), options, dtype)
+
+
+def takes_dtype(target: Adapter) -> bool:
+    parameters = inspect.signature(target.implementation).parameters.values()
+    return any(p.name == "dtype" or p.kind is p.VAR_KEYWORD for p in parameters)

@@ -1,0 +1,195 @@
+"""One check of one spec in progress: it supplies cases and collects evidence."""
+
+import contextlib
+import dataclasses
+import math
+import re
+import traceback
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from layers_conform.cases.case import Case
+from layers_conform.cases.drawing import cases
+from layers_conform.cases.search import Search
+from layers_conform.errors import CannotRun, Clause, Unsuitable, Violation
+from layers_conform.reading.spec import Spec
+from layers_conform.targets import Adapter, rules_for
+
+_SMALLEST_POOL = 40
+
+
+@dataclasses.dataclass
+class Evidence:
+    """The comparison that came closest to its tolerance."""
+
+    error: float | None = None
+    tolerance: float | None = None
+    case: str = ""
+    clause: Clause | None = None
+    closeness: float = -1.0
+
+
+class Trial:
+    """The state that a check works with.
+
+    Attributes:
+        own: Whether the target is the spec's own implementation, rather than someone else's.
+        clause: The clause being checked, which a failure will cite.
+        case: The case being run, which a failure will show.
+    """
+
+    def __init__(
+        self, spec: Spec, target: Adapter, check: str, *, seed: int, thorough: bool, own: bool
+    ) -> None:
+        self.spec, self.target, self.thorough, self.own = spec, target, thorough, own
+        self.seed = zlib.crc32(f"{seed} {spec.name} {check}".encode()) >> 2
+        self.clause: Clause = spec.doc.formula
+        self.case: Case | str = ""
+        self.closest = Evidence()
+        self.cases = 0
+        self._comparisons = 0
+
+    def search(
+        self, count: int, rules: Mapping[str, Any] | None = None, *, weights: bool = True
+    ) -> Search:
+        self.seed += 1
+        rules = {**rules_for(self.spec, self.target), **(rules or {})}
+        strategy = cases(self.spec, rules, self.seed, weights=weights)
+        return Search(strategy, self.seed, max(_SMALLEST_POOL, 2 * count))
+
+    def for_cases(
+        self,
+        count: int,
+        body: Callable[[Case], Any],
+        *,
+        rules: Mapping[str, Any] | None = None,
+        where: Callable[[Case], Any] = lambda case: True,
+        weights: bool = True,
+    ) -> None:
+        """Runs `body` on `count` suitable cases. The first to fail is shrunk, and fails again."""
+        search = self.search(count, rules, weights=weights)
+        wanted = self.cases + count
+        for case in search.varied(4 * count, where):
+            try:
+                self._run(body, case)
+            except CannotRun:
+                raise
+            except Exception as error:
+                raise self._shrunk(search, case, error, body, where) from None
+            if self.cases >= wanted:
+                break
+        self.case = ""
+
+    def _shrunk(
+        self,
+        search: Search,
+        case: Case,
+        error: Exception,
+        body: Callable[[Case], Any],
+        where: Callable[[Case], Any],
+    ) -> Exception:
+        """Returns the error of the smallest case that fails as `case` did."""
+        failures = {repr(case.drawn): (error, self.case, self.clause)}
+
+        def fails(smaller: Case) -> bool:
+            try:
+                if where(smaller):
+                    self._run(body, smaller)
+            except Exception as again:
+                failures[repr(smaller.drawn)] = again, self.case, self.clause
+                return type(again) is type(error)
+            return False
+
+        smallest, self.case, self.clause = failures[repr(search.shrink(case, fails).drawn)]
+        return smallest
+
+    def _run(self, body: Callable[[Case], Any], case: Case) -> None:
+        self.case, before = case, self._comparisons
+        with contextlib.suppress(Unsuitable):
+            body(case)
+        self.cases += self._comparisons > before
+
+    @contextlib.contextmanager
+    def circumstance(self, words: str) -> Iterator[None]:
+        """Adds `words`, such as "under XLA", to whatever goes wrong inside."""
+        try:
+            yield
+        except Exception as error:
+            if words:
+                error.add_note(words)
+            raise
+
+    def require(self, condition: Any, message: str) -> None:
+        self._comparisons += 1
+        if not condition:
+            raise Violation(message)
+
+    def within(self, what: str, error: float, tolerance: float, detail: str = "") -> None:
+        """Records an error, and fails if it exceeds its tolerance or is NaN."""
+        self._comparisons += 1
+        if not error <= tolerance:
+            raise Violation(f"{what}{detail}", error=error, tolerance=tolerance)
+        closeness = error / tolerance if error else 0.0
+        if closeness > self.closest.closeness:
+            self.closest = Evidence(error, tolerance, self.describe_case(), self.clause, closeness)
+
+    def close(
+        self,
+        what: str,
+        actual: Any,
+        expected: Any,
+        tolerance: Any,
+        *,
+        conditioning: Callable[[], float] = lambda: 0.0,
+        where: Any = True,
+    ) -> None:
+        """Compares arrays. `conditioning` is costly, so it is added only where it is needed."""
+        actual, expected = np.asarray(actual), np.asarray(expected)
+        self.require(
+            actual.shape == expected.shape,
+            f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}.",
+        )
+        if not actual.size:
+            return
+        with np.errstate(all="ignore"):
+            errors = np.where(where, abs(actual.astype(np.float64) - expected), 0.0)
+            tolerance = np.broadcast_to(tolerance, errors.shape)
+            if np.isfinite(errors).all() and (errors > tolerance).any():
+                tolerance = tolerance + conditioning()
+            excess = np.where(np.isnan(errors), math.inf, errors / np.maximum(tolerance, 1e-300))
+        index = np.unravel_index(excess.argmax(), excess.shape)
+        place = f" at {[int(i) for i in index]}" if index else ""
+        detail = f"{place} is {float(actual[index]):.9g}, not {float(expected[index]):.9g}."
+        self.within(what, float(errors[index]), float(tolerance[index]), detail)
+
+    @property
+    def showed_something(self) -> bool:
+        return self._comparisons > 0
+
+    def describe_case(self) -> str:
+        return self.case if isinstance(self.case, str) else self.case.describe()
+
+
+def describe_error(error: BaseException) -> str:
+    """Says what went wrong, in what circumstances, and for a crash also where."""
+    notes = ", ".join(reversed(getattr(error, "__notes__", [])))
+    prefix = f"{notes[0].upper()}{notes[1:]}: " if notes else ""
+    if isinstance(error, Violation):
+        return f"{prefix}{error}"
+    text = own_words(error)
+    text = text if len(text) <= 1200 else f"{text[:400]} [...] {text[-800:]}"
+    frames = traceback.extract_tb(error.__traceback__)
+    foreign = re.compile(
+        r"[/\\](layers_conform|keras|tensorflow|numpy|hypothesis)[/\\]|__autograph|contextlib"
+    )
+    frame = next((f for f in reversed(frames) if not foreign.search(f.filename)), frames[-1])
+    return f"{prefix}{type(error).__name__}: {text}\nRaised at {frame.filename}:{frame.lineno}."
+
+
+def own_words(error: BaseException) -> str:
+    """An exception's message, without the colours and the argument list that Keras adds."""
+    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    return " ".join(text.partition("Arguments received by")[0].split())
