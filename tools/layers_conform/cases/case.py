@@ -51,8 +51,21 @@ class Case:
         return {name: self.names[name] for name in self.spec.options}
 
     @property
-    def mask(self) -> Array | None:
-        return self.values["mask"] if self.keys("mask") else None
+    def mask(self) -> Any:
+        """The Keras mask, a list of them if each of several inputs has its own, or `None`."""
+        masks = self.pick("mask")
+        return masks.get("mask", list(masks.values()) or None)
+
+    def mask_keys(self) -> dict[str, str]:
+        """Maps the inputs that carry a mask, a layer's first or a score's second, to its key."""
+        if not self.keys("mask"):
+            return {}
+        argument = list(self.spec.tensors)[self.spec.kind != "layer"]
+        carriers = [key for key, slot in self.slots.items() if slot.argument == argument]
+        return {
+            key: "mask" if "mask" in self.slots else key.replace(argument, "mask", 1)
+            for key in carriers
+        }
 
     def keys(self, *roles: Role) -> list[str]:
         return [key for key, slot in self.slots.items() if slot.role in roles]

@@ -1,14 +1,15 @@
 """Turns a spec's shape patterns and rules into cases."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
-from layers_conform.cases.case import Axis, Case, Slot, Values, seeded, weight_key
+from layers_conform.cases.case import Axis, Case, Role, Slot, Values, seeded, weight_key
 from layers_conform.errors import Unsuitable
-from layers_conform.reading.patterns import Dimension, TensorPattern
+from layers_conform.reading.patterns import Dimension, Pattern, TensorPattern
 from layers_conform.reading.spec import Spec, is_rule_function, required_names
 from layers_specs import Array, Shape
 
@@ -161,6 +162,9 @@ class _Builder:
         may_omit = rule is None and self._spec.is_optional(name)
         if may_omit and not self._resolve(f"{name} is given", st.booleans()):
             return None
+        return self._arrays(name, pattern, rule)
+
+    def _arrays(self, name: str, pattern: Pattern, rule: Any) -> Any:
         if not pattern.is_list:
             return self._array(name, name, pattern.elements[0], rule)
         counts = pattern.count.names if pattern.count else []
@@ -188,32 +192,27 @@ class _Builder:
         is_float = pattern.dtype == "Float"
         if value.shape != shape:
             axes = (None,) * value.ndim
-        self._slots[key] = Slot(argument, "float" if is_float else "discrete", axes)
+        is_keras_mask = argument not in self._spec.tensors
+        role: Role = "float" if is_float else "mask" if is_keras_mask else "discrete"
+        self._slots[key] = Slot(argument, role, axes)
         self._values[key] = _as_float32(value) if is_float else value
         return self._values[key]
 
-    def _mask(self) -> Array | None:
+    def _mask(self) -> Any:
         pattern = self._spec.mask
         if pattern is None:
             return None
-        shape, axes = self._shape("mask", pattern.elements[0])
-        rng = seeded(self._seed, "mask")
         if "mask" in self._rules:
-            mask = self._evaluate("mask", self._rules["mask"], rng=rng, shape=shape)
+            rule = self._rules["mask"]
         elif self._evaluate("takes_mask", self._spec.declared.takes_mask):
-            kinds = st.sampled_from([None, "padding", "holes"])
-            mask = _random_mask(self._resolve(MASK_KIND, kinds), rng, shape)
+            kind = self._resolve(MASK_KIND, st.sampled_from([None, "padding", "holes"]))
+            rule = kind and functools.partial(_random_mask, kind)
         else:
-            mask = None
-        if mask is not None:
-            self._slots["mask"] = Slot("mask", "mask", axes)
-            mask = self._values["mask"] = np.asarray(mask, bool)
-        return mask
+            rule = None
+        return None if rule is None else self._arrays("mask", pattern, rule)
 
 
-def _random_mask(kind: str | None, rng: np.random.Generator, shape: Shape) -> Array | None:
-    if kind is None:
-        return None
+def _random_mask(kind: str, rng: np.random.Generator, shape: Shape) -> Array:
     if kind == "holes" or len(shape) < 2:
         return np.asarray(rng.random(shape) < 0.75)
     lengths = rng.integers(1, shape[1] + 1, size=(shape[0], 1))

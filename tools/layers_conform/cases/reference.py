@@ -46,6 +46,7 @@ def evaluate(case: Case, noise: Noise = None, *, seed: int = 0) -> Expected:
                 case.weights, **arguments, mask=case.mask, training=case.training, noise=noise
             )
             outputs, mask = result.outputs, result.mask
+            mask = mask[0] if isinstance(mask, list | tuple) else mask  # The first output's.
             state |= {weight_key(name): value for name, value in result.state.items()}
         else:
             outputs = call_by_name(

@@ -65,31 +65,33 @@ def _sharing_axes(case: Case, key: str, count: int) -> list[str]:
 
 
 def _ignores_masked_values(trial: Trial, case: Case) -> None:
-    assert case.mask is not None
-    keys = _sharing_axes(case, "mask", case.mask.ndim)
-    disturbed = _disturbed(case, keys, ~case.mask, "with enormous values at masked positions")
+    disturbed = case
+    for carrier, key in case.mask_keys().items():
+        mask = case.values[key]
+        keys = _sharing_axes(case, key, mask.ndim) if key == "mask" else [carrier]
+        disturbed = _disturbed(disturbed, keys, ~mask, "with enormous values at masked positions")
     _require_no_influence(trial, case, disturbed, None)
 
 
 def _ignores_padding(trial: Trial, case: Case) -> None:
     """A padded and masked sequence must give what the sequence gives alone."""
-    assert case.mask is not None
-    time = case.slots["mask"].axes[1:2]
+    time = case.slots[case.keys("mask")[0]].axes[1:2]
     if not time or (case.spec.has_noise and case.training):
         return
-    whole = case.with_values({"mask": np.ones_like(case.mask)})
+    whole = case.mapped(np.ones_like, "mask")
     longer = {
         key: np.concatenate([value, value[:, [0] * _PADDING]], axis=1)
         for key, value in whole.inputs.items()
         if case.slots[key].axes[1:2] == time
     }
-    longer["mask"][:, -_PADDING:] = False
+    for key in case.keys("mask"):
+        longer[key][:, -_PADDING:] = False
     padded = whole.with_values(longer, f"with {_PADDING} steps of padding")
     if case.spec.kind == "layer":
         layer = case.spec.definition(**case.options)
         if layer.weights(padded.input_shape) != layer.weights(case.input_shape):
             return
-    alone = whole.replace(slots={key: slot for key, slot in whole.slots.items() if key != "mask"})
+    alone = whole.replace(slots={k: slot for k, slot in whole.slots.items() if slot.role != "mask"})
     expected = evaluate_derived(alone)
     outputs = _observe(trial, padded).outputs
     pairs = zip(outputs, expected.outputs, strict=True)

@@ -169,20 +169,10 @@ class Instance:
         return self.object(y_true, y_pred, sample_weight=next(iter(weight), None))
 
     def masked_arguments(self, tensors: Tensors) -> dict[str, Any]:
-        if not self.case.keys("mask"):
-            return self.case.arguments(tensors)
-        carriers = self.mask_carriers()
-        return self.case.arguments(
-            {
-                k: with_keras_mask(t, tensors["mask"]) if k in carriers else t
-                for k, t in tensors.items()
-            }
-        )
-
-    def mask_carriers(self) -> list[str]:
-        """The inputs that the mask is attached to: a layer's first, or a score's second."""
-        argument = list(self.case.spec.tensors)[self.case.spec.kind != "layer"]
-        return [key for key, slot in self.case.slots.items() if slot.argument == argument]
+        masked = {
+            k: with_keras_mask(tensors[k], tensors[m]) for k, m in self.case.mask_keys().items()
+        }
+        return self.case.arguments({**tensors, **masked})
 
     def trainable(self) -> Tensors:
         return {key: v.value for key, v in self.variables.items() if v.trainable}
