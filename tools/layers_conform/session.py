@@ -51,10 +51,10 @@ class Request:
 class Session:
     """The specs and targets of one request. Making one raises `UsageError` on any misuse."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, *, shrink: bool = True) -> None:
         if request.profile not in PROFILES:
             raise UsageError(f"Unknown profile {request.profile!r}. {suggest('', PROFILES)}")
-        self.request = request
+        self.request, self._shrink = request, shrink
         everything = request.profile == "full" or request.has_no_spec
         by_profile = [name for name, check in CHECKS.items() if everything or check.quick]
         self._checks = select("check", request.checks, CHECKS) if request.checks else by_profile
@@ -117,7 +117,13 @@ class Session:
         thorough = request.profile == "full" or request.has_no_spec
         own = request.target is None
         trial = Trial(
-            spec, self._targets[name], check, seed=request.seed, thorough=thorough, own=own
+            spec,
+            self._targets[name],
+            check,
+            seed=request.seed,
+            thorough=thorough,
+            own=own,
+            shrink=self._shrink,
         )
         function, start = CHECKS[check].load(), time.perf_counter()
         outcome: dict[str, Any]

@@ -42,7 +42,15 @@ class Trial:
     """
 
     def __init__(
-        self, spec: Spec, target: Adapter, check: str, *, seed: int, thorough: bool, own: bool
+        self,
+        spec: Spec,
+        target: Adapter,
+        check: str,
+        *,
+        seed: int,
+        thorough: bool,
+        own: bool,
+        shrink: bool,
     ) -> None:
         self.spec, self.target, self.thorough, self.own = spec, target, thorough, own
         self.seed = zlib.crc32(f"{seed} {spec.name} {check}".encode()) >> 2
@@ -51,6 +59,7 @@ class Trial:
         self.closest = Evidence()
         self.cases = 0
         self._comparisons = 0
+        self._shrink = shrink
 
     def search(
         self, count: int, rules: Mapping[str, Any] | None = None, *, weights: bool = True
@@ -78,6 +87,8 @@ class Trial:
             except CannotRun:
                 raise
             except Exception as error:
+                if not self._shrink:
+                    raise
                 raise self._shrunk(search, case, error, body, where) from None
             if self.cases >= wanted:
                 break

@@ -49,7 +49,7 @@ class Declaration:
     wide_output: bool
     takes_mask: bool | Callable[..., bool]
     causal: bool | Callable[..., bool]
-    laws: Mapping[str, str]
+    laws: Mapping[str, str | Sequence[str]]
     probes: Callable[..., Mapping[str, Any]] | None
     utility: bool
     exceptions: Mapping[str, str]
@@ -67,7 +67,7 @@ def spec(
     wide_output: bool = False,
     takes_mask: bool | Callable[..., bool] = True,
     causal: bool | Callable[..., bool] = False,
-    laws: Mapping[str, str] | None = None,
+    laws: Mapping[str, str | Sequence[str]] | None = None,
     probes: Callable[..., Mapping[str, Any]] | None = None,
     utility: bool = False,
     exceptions: Mapping[str, str] | None = None,
@@ -99,8 +99,12 @@ def spec(
         wide_output: Whether `Float` outputs are at least float32, whatever the inputs are.
         takes_mask: The cases in which the documented `mask` is allowed.
         causal: The cases in which no output depends on later inputs along axis 1.
-        laws: For a higher-order spec, the law behind each quoted clause: `"same_values"`,
-            `"same_gradients"`, `"state_updated_once"` or `"recomputes"`.
+        laws: For a higher-order spec, the law or laws behind each quoted clause. The basic ones
+            are `"same_values"`, `"same_gradients"`, `"state_updated_once"` and `"recomputes"`.
+            Each of the others names a situation in which those hold too: `"masks"`, `"losses"`,
+            `"closures"`, `"sparse_gradients"`, `"weight_updates"`, `"any_arguments"`,
+            `"second_order"`, `"unbuilt"`, `"inherited_training"`, `"mixed_precision"` and
+            `"replicas"`.
         probes: For `laws`, maps a factory of probe blocks to the spec's arguments, as in
             `lambda block: {"layer": block()}`. A probe block keeps its input's shape.
         utility: Whether it has no maths of its own, so that only its signature, examples and

@@ -25,6 +25,8 @@ class Weight:
         initializer: The name of a Keras initializer, or a constant.
         trainable: Whether it gets a gradient.
         positive: Whether only positive values make sense, as for a variance.
+        per_replica: For state, whether each replica's copy follows its own batches, as Keras's
+            batch norm does. Otherwise all copies take the mean of the replicas' updates.
     """
 
     name: str
@@ -33,6 +35,7 @@ class Weight:
     _: dataclasses.KW_ONLY
     trainable: bool = True
     positive: bool = False
+    per_replica: bool = False
 
     def under(self, sublayer: str) -> "Weight":
         """Returns this weight as the parent of `sublayer` names it."""

@@ -9,6 +9,7 @@ from layers_conform.authoring.sync import docstring_literal
 from layers_conform.reading.spec import Spec
 
 _BASES = {"layer": "keras.Layer", "loss": "keras.losses.Loss", "metric": "keras.metrics.Metric"}
+_KEYWORDS = ("name", "shape", "initializer", "trainable")
 _UNWRITTEN = 'raise NotImplementedError("Write the maths here.")'
 
 
@@ -107,7 +108,7 @@ def _creations(node: ast.AST) -> Iterator[ast.stmt]:
 
 def _add_weight(call: ast.Call) -> ast.stmt:
     given = dict(zip(("name", "shape", "initializer"), call.args, strict=False))
-    given |= {str(each.arg): each.value for each in call.keywords if each.arg != "positive"}
+    given |= {str(each.arg): each.value for each in call.keywords if each.arg in _KEYWORDS}
     text = {name: ast.unparse(value) for name, value in given.items()}
     if not isinstance(getattr(given["initializer"], "value", None), str) and not text[
         "initializer"

@@ -72,6 +72,8 @@ def evaluate_checked(case: Case) -> Expected:
         if output.dtype.kind == "f" and not np.isfinite(output[expected.real(index)]).all():
             whose = "The output" if case.spec.self_referential else "The reference's own output"
             raise Violation(f"{whose} is not finite.")
+    if not all(np.isfinite(value).all() for value in expected.state.values()):
+        raise Violation("The state after the reference's call is not finite.")
     if (pattern := case.spec.returns) is not None:
         sizes = {name: value for name, value in case.names.items() if value is not None}
         shapes = [output.shape for output in expected.outputs]

@@ -58,6 +58,7 @@ CHECKS = {
     "execution": Check("values.execution", _on_tensors, quick=True),
     "second_order": Check("gradients.second_order", lambda spec: spec.differentiable),
     "hard_inputs": Check("values.hard_inputs", lambda s: _on_tensors(s) and s.tensors),
+    "large_inputs": Check("large.large_inputs", _keeps_examples_apart),
     "precision": Check("values.precision", lambda s: _on_tensors(s) and s.tensors),
     "shapes": Check("shapes.shapes", lambda s: _on_tensors(s) and s.tensors),
     "masks": Check("isolation.masks", lambda spec: _on_tensors(spec) and spec.mask),

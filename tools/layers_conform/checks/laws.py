@@ -1,5 +1,6 @@
-"""Checks of higher-order specs: the wrapped probe blocks against the same blocks, plain."""
+"""Checks of higher-order specs: probe blocks, wrapped, against the same blocks, plain."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -9,114 +10,182 @@ import numpy as np
 import tensorflow as tf
 
 from layers_conform.cases.precision import largest
-from layers_conform.running.instance import gradients_of, to_numpy
+from layers_conform.checks.replicas import mirrored_strategy
+from layers_conform.running import probes
+from layers_conform.running.environment import global_policy
+from layers_conform.running.instance import Tensors, keras_mask, to_numpy, with_keras_mask
 from layers_conform.trial import Trial
 from layers_specs import Array
 
 _SHAPE = (3, 4, 6)
 _STEPS = 2
-_RELATIVE_TOLERANCE = 1e-4
 _COMPILERS: dict[str, Callable[[Any], Any]] = {
     "in eager mode": lambda step: step,
     "in a graph": tf.function,
     "under XLA": lambda step: tf.function(step, jit_compile=True),
 }
-
-
-class _ProbeBlock(keras.Layer):
-    """A block with what wrappers get wrong: weights, noise and moving statistics."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__(name=f"probe_{seed}")
-        self.seed = seed
-        self.calls = 0
-        self.dropout = keras.layers.Dropout(0.4, seed=seed)
-        self.norm = keras.layers.BatchNormalization(momentum=0.5)
-
-    def build(self, input_shape: Any) -> None:
-        initializer = keras.initializers.RandomNormal(stddev=0.5, seed=self.seed)
-        self.kernel = self.add_weight((input_shape[-1],) * 2, initializer, name="kernel")
-        self.norm.build(input_shape)
-
-    def call(self, inputs: Any, training: bool | None = None) -> Any:
-        self.calls += 1
-        hidden = self.norm(tf.tanh(inputs @ self.kernel), training=training)
-        return self.dropout(hidden, training=training)
-
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return input_shape
+_BLOCKS: dict[str, type[probes.Block]] = {
+    "masks": probes.MaskedBlock,
+    "losses": probes.LossBlock,
+    "closures": probes.ClosureBlock,
+    "sparse_gradients": probes.EmbeddingBlock,
+    "weight_updates": probes.UpdatingBlock,
+    "any_arguments": probes.ArgumentsBlock,
+}
+_COMPARISONS = ("same_values", "same_gradients", "state_updated_once")
 
 
 @dataclasses.dataclass
 class _Record:
-    """For each law, what it compares, over several training steps."""
+    """What several training steps gave, under the law that compares it."""
 
     arrays: dict[str, dict[str, Array]] = dataclasses.field(default_factory=dict)
+    sparse: list[str] = dataclasses.field(default_factory=list)
     calls_in_backward_pass: int = 0
 
 
 def laws(trial: Trial) -> None:
-    spec = trial.spec
-
-    def plain(arguments: Any) -> Any:
-        made = spec.definition(**arguments)
-        if spec.kind == "function":
-            return made
-        return lambda inputs, **kwargs: made.compose(inputs, keras.ops, **kwargs)
-
-    for words, compiler in _COMPILERS.items():
+    """The basic laws hold in every mode. Each other law is a situation in which they hold too."""
+    clauses = {law: trial.spec.doc.quoted(words) for words, law in trial.spec.laws()}
+    situations = [law for law in clauses if law not in (*_COMPARISONS, "recomputes")]
+    runs = [("", words) for words in _COMPILERS]
+    if trial.thorough:
+        runs += [(law, words) for law in situations for words in list(_COMPILERS)[:2]]
+    for situation, words in runs:
         trial.case = f"{_STEPS} training steps on {list(_SHAPE)}, with dropout and batch norm"
+        trial.clause = clauses.get(situation, trial.spec.doc.formula)
         trial.cases += 1
-        with trial.circumstance(words):
-            expected = _train(trial, plain, compiler)
-            actual = _train(trial, lambda arguments: trial.target(**arguments), compiler)
-            for quotation, law in spec.declared.laws.items():
-                trial.clause = spec.doc.quoted(quotation)
-                if law == "recomputes":
-                    trial.require(actual.calls_in_backward_pass, "No block runs a second time.")
-                for what, wanted in expected.arrays.get(law, {}).items():
-                    tolerance = _RELATIVE_TOLERANCE * max(largest(wanted), 1.0)
-                    trial.close(what, actual.arrays[law][what], wanted, tolerance)
+        with trial.circumstance(f"{words}, with {situation}" if situation else words):
+            expected, actual = (
+                _Training(trial, situation, wrapped).run(_COMPILERS[words])
+                for wrapped in (False, True)
+            )
+            relative = 1e-2 if situation == "mixed_precision" else 1e-4
+            for law in (law for law in _COMPARISONS if law in clauses):
+                trial.clause = clauses[situation or law]
+                found, due = actual.arrays[law], expected.arrays[law]
+                trial.require([*found] == [*due], f"It gives {[*found]}, not {[*due]}.")
+                for what, wanted in due.items():
+                    trial.close(what, found[what], wanted, relative * max(largest(wanted), 1.0))
+            if situation == "sparse_gradients":
+                trial.require(actual.sparse == expected.sparse, "A sparse gradient became dense.")
+            if "recomputes" in clauses:
+                trial.clause = clauses["recomputes"]
+                trial.require(actual.calls_in_backward_pass, "No block runs a second time.")
 
 
-def _train(trial: Trial, make: Callable[[Any], Any], compiler: Callable[[Any], Any]) -> _Record:
-    blocks: list[_ProbeBlock] = []
+class _Parent(keras.Layer):
+    """Calls the model without passing `training` on."""
 
-    def block() -> _ProbeBlock:
-        blocks.append(_ProbeBlock(trial.seed + len(blocks)))
-        return blocks[-1]
+    def __init__(self, model: Any) -> None:
+        super().__init__(name="parent")
+        self.model = model
 
-    assert trial.spec.declared.probes is not None
-    model, record = make(trial.spec.declared.probes(block)), _Record()
-    rng = np.random.default_rng(trial.seed)
-    model(tf.zeros(_SHAPE), training=False)
-    variables = {
-        f"{variable.name} of block {index}": variable
-        for index, each in enumerate(blocks)
-        for variable in each.variables
-    }
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        return self.model(inputs)
 
-    def step(inputs: Any, cotangent: Any) -> Any:
+
+class _Training:
+    """The target, or the spec's plain composition, around new probe blocks."""
+
+    def __init__(self, trial: Trial, situation: str, wrapped: bool) -> None:
+        self._trial, self._situation, self._wrapped = trial, situation, wrapped
+        self._blocks: list[Any] = []
+        self._record = _Record()
+
+    def _new_block(self) -> probes.Block:
+        kind = _BLOCKS.get(self._situation, probes.Block)
+        self._blocks.append(kind(self._trial.seed + len(self._blocks)))
+        return self._blocks[-1]
+
+    def _model(self) -> Any:
+        spec = self._trial.spec
+        assert spec.declared.probes is not None
+        arguments = spec.declared.probes(self._new_block)
+        if self._wrapped:
+            return self._trial.target(**arguments)
+        plain = spec.definition(**arguments)
+        if spec.kind == "function":
+            return plain
+        return lambda inputs, **kwargs: plain.compose(inputs, keras.ops, **kwargs)
+
+    def run(self, compiler: Callable[[Any], Any]) -> _Record:
+        situation = self._situation
+        strategy = mirrored_strategy() if situation == "replicas" else None
+        policy = "mixed_float16" if situation == "mixed_precision" else "float32"
+        with global_policy(policy), strategy.scope() if strategy else contextlib.nullcontext():
+            model = _Parent(self._model()) if situation == "inherited_training" else self._model()
+            if situation != "unbuilt":
+                model(tf.zeros(_SHAPE, self._blocks[0].compute_dtype), training=False)
+
+        def step(*batch: Any) -> Any:
+            if strategy is None:
+                return self._step(model, *batch)
+            results = strategy.run(self._step, (model, *batch))
+            return strategy.experimental_local_results(results)[-1]
+
+        compiled, rng = compiler(step), np.random.default_rng(self._trial.seed)
+        for index in range(1, _STEPS + 1):
+            batch = tf.constant(rng.normal(size=(2, *_SHAPE)), self._blocks[0].compute_dtype)
+            values, gradients = compiled(*batch)
+            state = {name: variable.value for name, variable in self._variables().items()}
+            for law, tensors in zip(_COMPARISONS, (values, gradients, state), strict=True):
+                self._record.arrays.setdefault(law, {}).update(
+                    {f"At step {index}, {k}": to_numpy(v).astype(float) for k, v in tensors.items()}
+                )
+        return self._record
+
+    def _variables(self) -> Tensors:
+        return {
+            f"{variable.name} ({place}) of block {index}": variable
+            for index, block in enumerate(self._blocks)
+            for place, variable in enumerate(block.variables)
+        }
+
+    def _step(self, model: Any, inputs: Any, cotangent: Any) -> tuple[Tensors, Tensors]:
+        with tf.GradientTape() as outer:
+            outer.watch(inputs)
+            recording = self._situation == "second_order"
+            with contextlib.nullcontext() if recording else outer.stop_recording():
+                values, sources, gradients = self._first_order(model, inputs, cotangent)
+                penalty = sum(tf.reduce_sum(g**2) for g in gradients.values()) if recording else 0
+        found = {f"the gradient for {name}": gradient for name, gradient in gradients.items()}
+        if recording:
+            second = outer.gradient(penalty, sources, unconnected_gradients="zero")
+            found |= {f"the second-order gradient for {name}": g for name, g in second.items()}
+        return values, found
+
+    def _first_order(self, model: Any, inputs: Any, cotangent: Any) -> tuple[Tensors, ...]:
         with tf.GradientTape() as tape:
             tape.watch(inputs)
-            outputs = model(inputs, training=True)
-            total = tf.reduce_sum(outputs * cotangent)
-        sources = {"the inputs": inputs} | {k: v.value for k, v in variables.items() if v.trainable}
-        calls = sum(each.calls for each in blocks)
-        gradients = gradients_of(tape, total, sources)
-        record.calls_in_backward_pass += sum(each.calls for each in blocks) - calls
-        return outputs, gradients
-
-    compiled = compiler(step)
-    for index in range(1, _STEPS + 1):
-        outputs, gradients = compiled(*tf.constant(rng.normal(size=(2, *_SHAPE)), tf.float32))
-        found = {
-            "same_values": {"the output": outputs},
-            "same_gradients": {f"the gradient for {k}": v for k, v in gradients.items()},
-            "state_updated_once": {k: v.value for k, v in variables.items() if not v.trainable},
-        }
-        for law, tensors in found.items():
-            record.arrays.setdefault(law, {}).update(
-                {f"At step {index}, {k}": to_numpy(v).astype(float) for k, v in tensors.items()}
+            values = self._forward(model, inputs)
+            total = sum(
+                tf.reduce_sum(value * cotangent if value.shape == cotangent.shape else value)
+                for name, value in values.items()
+                if value.dtype.is_floating and "unused" not in name
             )
-    return record
+        sources = {name: v.value for name, v in self._variables().items() if v.trainable}
+        sources["the inputs"] = inputs
+        calls = sum(block.calls for block in self._blocks)
+        gradients = tape.gradient(total, sources)
+        self._record.calls_in_backward_pass += sum(b.calls for b in self._blocks) - calls
+        self._record.sparse = [k for k, g in gradients.items() if isinstance(g, tf.IndexedSlices)]
+        return values, sources, {k: g for k, g in gradients.items() if g is not None}
+
+    def _forward(self, model: Any, inputs: Any) -> Tensors:
+        situation = self._situation
+        if situation == "any_arguments":
+            extras = {"pair": (tf.cos(inputs), inputs[0, 0]), "order": tf.constant([2, 0, 0, 1])}
+            outputs = model(inputs, extras=extras, absent=None, power=2, training=True)
+            self._trial.require(outputs["none"] is None, "An output that was None is not.")
+            used, unused = outputs["pair"]
+            return {"the output": used, "the unused one": unused, "the integer": outputs["count"]}
+        for block in self._blocks if situation == "closures" else ():
+            block.outside = tf.reduce_mean(tf.exp(inputs))
+        if situation == "masks":
+            inputs = with_keras_mask(inputs, tf.sequence_mask([4, 1, 3]))
+        values = {"the output": model(inputs, training=True)}
+        if (mask := keras_mask(values["the output"])) is not None:
+            values["the output's mask"] = mask
+        losses = [loss for block in self._blocks for loss in block.losses]
+        return values | {f"added loss {index}": loss for index, loss in enumerate(losses)}

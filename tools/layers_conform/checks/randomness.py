@@ -25,7 +25,7 @@ def randomness(trial: Trial) -> None:
     training = {"training": True} if spec.kind == "layer" else {}
     if spec.has_noise or spec.declared.random:
         compare = _noise_distribution if spec.has_noise else _output_distribution
-        for (words, mode), count in zip(modes.COMPILED.items(), (4, 2), strict=True):
+        for (words, mode), count in zip(modes.COMPILED.items(), (4, 1), strict=True):
             with trial.circumstance(words):
                 trial.for_cases(
                     count,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from layers_conform.cases.case import Case
+from layers_conform.cases.case import Case, Values, weight_key
 from layers_conform.cases.drawing import VARIANT, redrawn
 from layers_conform.cases.precision import FLOAT32, largest
 from layers_conform.cases.reference import Expected, evaluate, evaluate_checked
@@ -25,14 +25,18 @@ from layers_conform.trial import Trial
 _NOISE_CALLS = 16
 
 
-def replicas(trial: Trial) -> None:
+def mirrored_strategy() -> Any:
     devices = tf.config.list_logical_devices("CPU")[:2]
     if len(devices) < 2:
         raise CannotRun(
             "TensorFlow started with one CPU device. Call `conformance_test` before it "
             "runs any op, or use the `layers-conform` command."
         )
-    strategy, spec = tf.distribute.MirroredStrategy([device.name for device in devices]), trial.spec
+    return tf.distribute.MirroredStrategy([device.name for device in devices])
+
+
+def replicas(trial: Trial) -> None:
+    strategy, spec = mirrored_strategy(), trial.spec
     in_training = spec.kind == "layer" and "training" not in spec.declared.cases
     training = {"training": True} if in_training else {}
     if spec.kind in ("loss", "metric"):
@@ -71,13 +75,20 @@ def _results(trial: Trial, strategy: Any, case: Case) -> None:
     compare_outputs(trial, case, FLOAT32, noise, observed.outputs, expected)
     if cotangents is not None:
         compare_gradients(trial, case, FLOAT32, noise, observed, cotangents)
-    for key, variable in instance.variables.items():
-        first, second = map(to_numpy, strategy.experimental_local_results(variable.value))
-        trial.close(f"On the second replica, {key}", second, first.astype(float), 0.0)
-        if noise is None:
-            mean = (expected.state[key] + evaluate(other).state[key]) / 2
-            what = f"Against the mean of the replicas' updates, {key}"
-            trial.close(what, first, mean, 1e-4 * max(largest(mean), 1.0))
+    if noise is None and instance.variables:
+        _compare_copies(trial, strategy, instance, [evaluate(other).state, expected.state])
+
+
+def _compare_copies(trial: Trial, strategy: Any, instance: Instance, updates: list[Values]) -> None:
+    case = instance.case
+    for weight in case.spec.definition(**case.options).weights(case.input_shape):
+        key = weight_key(weight.name)
+        own = [update[key] for update in updates]
+        due = own if weight.per_replica else [np.mean(own, axis=0)] * 2
+        copies = strategy.experimental_local_results(instance.variables[key].value)
+        for replica, (copy, wanted) in enumerate(zip(copies, due, strict=True)):
+            tolerance = 1e-4 * max(largest(wanted), 1.0)
+            trial.close(f"On replica {replica}, {key}", to_numpy(copy), wanted, tolerance)
 
 
 def _scores(trial: Trial, strategy: Any, case: Case) -> None:

@@ -11,7 +11,7 @@ from layers_conform.cases.drawing import resized, size_of
 from layers_conform.cases.reference import Expected, evaluate_checked, evaluate_derived
 from layers_conform.checks.agreement import run_and_compare
 from layers_conform.errors import Unsuitable
-from layers_conform.running.instance import Instance, Tensors
+from layers_conform.running.instance import Instance, Run, Tensors
 from layers_conform.running.modes import through
 from layers_conform.trial import Trial
 
@@ -57,13 +57,8 @@ def symbolic_inputs(instance: Instance, unknown: set[Axis]) -> Tensors:
     }
 
 
-def _unknown_sizes(trial: Trial, case: Case) -> None:
-    """One trace, from a layer that was built on unknown sizes, must serve two sizes."""
-    unknown = free_axes(case)
-    larger = resized(case, {axis: 2 * size_of(case, axis) for axis in unknown}, "at a second size")
-    instance = Instance(trial.target, case)
-    symbolic = symbolic_inputs(instance, unknown)
-    instance.build(symbolic).load()
+def traced_once(instance: Instance, symbolic: Tensors) -> Run:
+    """Runs one graph, traced for the shapes of `symbolic`, whatever sizes it is then given."""
     specs = {key: tf.TensorSpec(each.shape, each.dtype) for key, each in symbolic.items()}
     traces: dict[bool, Any] = {}
 
@@ -75,10 +70,20 @@ def _unknown_sizes(trial: Trial, case: Case) -> None:
             traces[wanted] = function.get_concrete_function(specs, like or None)
         return dict(traces[wanted](tensors, cotangents))
 
+    return through(instance, step)
+
+
+def _unknown_sizes(trial: Trial, case: Case) -> None:
+    """One trace, from a layer that was built on unknown sizes, must serve two sizes."""
+    unknown = free_axes(case)
+    larger = resized(case, {axis: 2 * size_of(case, axis) for axis in unknown}, "at a second size")
+    instance = Instance(trial.target, case)
+    symbolic = symbolic_inputs(instance, unknown)
+    instance.build(symbolic).load()
+    run = traced_once(instance, symbolic)
     with trial.circumstance(f"traced for { ({k: list(v.shape) for k, v in symbolic.items()}) }"):
         for each in (case, larger):
             trial.case = instance.case = each
-            run = through(instance, step)
             run_and_compare(trial, instance, run, evaluate_derived(each), gradients=True)
 
 

@@ -16,7 +16,11 @@ from layers_specs._declare.kinds import parameter_names
 
 Kind = Literal["function", "layer", "loss", "metric"]
 
-LAWS = ("same_values", "same_gradients", "state_updated_once", "recomputes")
+_LAWS = (
+    *("same_values", "same_gradients", "state_updated_once", "recomputes"),
+    *("masks", "losses", "closures", "sparse_gradients", "weight_updates", "any_arguments"),
+    *("second_order", "unbuilt", "inherited_training", "mixed_precision", "replicas"),
+)
 _SUPPLIED = ("rng", "shape", "outputs", "cotangent")
 
 
@@ -111,6 +115,12 @@ class Spec:
         parameter = inspect.signature(owner).parameters.get(tensor)
         return tensor == "sample_weight" or (parameter is not None and parameter.default is None)
 
+    def laws(self) -> Iterator[tuple[str, str]]:
+        """Yields each law after the words of the docstring that promise it."""
+        for quotation, laws in self.declared.laws.items():
+            for law in [laws] if isinstance(laws, str) else laws:
+                yield quotation, law
+
     def triggers(self) -> Iterator[tuple[Entry, Trigger]]:
         """Yields each trigger with the `Raises` entry that it quotes."""
         for quotation, triggers in self.declared.raises.items():
@@ -186,9 +196,9 @@ def _check_clauses_are_bound(spec: Spec) -> None:
             )
     for quotation in (*declared.hard, *declared.ensures, *declared.laws):
         doc.quoted(quotation)
-    for quotation, law in declared.laws.items():
-        if law not in LAWS:
-            raise SpecError(doc.quoted(quotation), f"Unknown law {law!r}. {suggest(law, LAWS)}")
+    for quotation, law in spec.laws():
+        if law not in _LAWS:
+            raise SpecError(doc.quoted(quotation), f"Unknown law {law!r}. {suggest(law, _LAWS)}")
     if declared.laws and not declared.probes:
         raise SpecError(doc.whole, "`laws` need `probes`, as in `lambda block: {'fn': block()}`.")
     if not callable(declared.gradient) and declared.gradient not in ("numeric", "none"):

@@ -206,6 +206,7 @@ def _layer(name: str, oracle: _Oracle, fields: list[str], sample: Any) -> Any:
                 0.0,
                 trainable=w.trainable,
                 positive=not w.trainable,
+                per_replica=w.aggregation == "none",
             )
             for i, w in enumerate(oracle.built(inputs).weights)
         ]

@@ -1,0 +1,101 @@
+"""Checks a large batch, where a tuned implementation takes a path that small cases never reach.
+
+The batch repeats a small case's examples in random order, so the reference need not run on it.
+"""
+
+import numpy as np
+
+from layers_conform.cases.case import Case
+from layers_conform.cases.precision import FLOAT32, largest
+from layers_conform.cases.reference import Expected, evaluate, evaluate_checked
+from layers_conform.checks.agreement import compare_gradients, random_cotangents, run_and_compare
+from layers_conform.checks.shapes import symbolic_inputs, traced_once
+from layers_conform.errors import Unsuitable
+from layers_conform.running import modes
+from layers_conform.running.instance import Instance, Observed
+from layers_conform.trial import Trial
+from layers_specs import Array
+
+_ELEMENTS = 1_200_000
+_MOST_EXAMPLES = 400_000
+# The small case has been held to its conditioning. This allows for another order of operations.
+_RELATIVE_TOLERANCE = 1e-3
+_RELATIVE_TOLERANCE_OF_SUMS = 1e-2
+
+
+def large_inputs(trial: Trial) -> None:
+    def plain(case: Case) -> bool:
+        return not (case.spec.has_noise and case.training) and len(case.first_axes) > 1
+
+    trial.for_cases(2, lambda case: _large_batch(trial, case), where=plain)
+
+
+def _batched_keys(case: Case) -> list[str]:
+    return [key for key in case.inputs if case.slots[key].axes[:1] == case.first_axes[:1]]
+
+
+def _repeated(case: Case, picks: Array) -> Case:
+    values = {key: case.values[key][picks] for key in _batched_keys(case)}
+    return case.with_values(values, f"its examples repeated to a batch of {len(picks)}")
+
+
+def _require_independent_examples(case: Case, expected: Expected, size: int) -> None:
+    picks = np.array([*range(size), 0, 0])
+    try:
+        outputs = evaluate(_repeated(case, picks)).outputs
+    except ValueError:
+        raise Unsuitable from None
+    for output, small in zip(outputs, expected.outputs, strict=True):
+        if small.shape[:1] != (size,) or output.shape != small[picks].shape:
+            raise Unsuitable
+        if not np.allclose(output, small[picks], rtol=1e-9, atol=1e-12):
+            raise Unsuitable
+
+
+def _large_batch(trial: Trial, case: Case) -> None:
+    batch, expected = case.first_axes[0], evaluate_checked(case)
+    if batch is None or (size := len(case.values[_batched_keys(case)[0]])) < 2:
+        raise Unsuitable
+    _require_independent_examples(case, expected, size)
+    widest = max(value.size for value in (*case.inputs.values(), *expected.outputs))
+    picks = case.rng("picks").integers(0, size, min(_ELEMENTS * size // widest, _MOST_EXAMPLES) | 1)
+    instance = Instance(trial.target, case).build().load()
+    run = modes.eager(instance)
+    small = run_and_compare(trial, instance, run, expected, gradients=True)
+    gradients, cotangents = {}, None
+    if case.spec.differentiable:
+        each = random_cotangents(case, expected, FLOAT32)
+        cotangents = [cotangent[picks] for cotangent in each]
+        shares = np.bincount(picks, minlength=size) / len(picks)
+        pooled = [np.einsum("b...,b->b...", cotangent, shares) for cotangent in each]
+        instance.restore_state()
+        mean = run(case.inputs, pooled)
+        compare_gradients(trial, case, FLOAT32, None, mean, pooled)
+        gradients = {key: value * len(picks) for key, value in mean.gradients.items()}
+        gradients |= {k: v[picks] for k, v in small.gradients.items() if k in _batched_keys(case)}
+    wanted = Observed([output[picks] for output in small.outputs], None, {}, gradients)
+    runs = {
+        "in eager mode": run,
+        "in a graph": modes.graph(instance),
+        "with an unknown batch size": traced_once(instance, symbolic_inputs(instance, {batch})),
+    }
+    trial.case = large = _repeated(case, picks)
+    for words, run in runs.items():
+        instance.restore_state()
+        with trial.circumstance(words):
+            _compare(trial, case, run(large.inputs, cotangents), wanted, expected, picks)
+
+
+def _compare(
+    trial: Trial, case: Case, found: Observed, wanted: Observed, expected: Expected, picks: Array
+) -> None:
+    for index, output in enumerate(wanted.outputs):
+        tolerance, real = _RELATIVE_TOLERANCE * largest(output), expected.real(index)[picks]
+        trial.close("The output", found.outputs[index], output.astype(float), tolerance, where=real)
+    for key, gradient in wanted.gradients.items():
+        if key in _batched_keys(case):
+            tolerance = _RELATIVE_TOLERANCE * max(largest(gradient), 1.0)
+        else:
+            tolerance = _RELATIVE_TOLERANCE_OF_SUMS * max(largest(gradient), 0.1 * len(picks))
+        what = f"The gradient for {key}"
+        trial.close(what, found.gradients[key], gradient.astype(float), tolerance)

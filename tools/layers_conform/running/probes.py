@@ -1,0 +1,109 @@
+"""Blocks for higher-order specs to wrap. Each has something that wrappers get wrong."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+class Block(keras.Layer):
+    """Weights, noise and moving statistics. Like every probe, it keeps its input's shape."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(name=f"probe_{seed}")
+        self.seed = seed
+        self.calls = 0
+        self.dense = keras.layers.Dense(1, kernel_initializer=self.initializer())
+        self.dropout = keras.layers.Dropout(0.4, seed=seed)
+        self.norm = keras.layers.BatchNormalization(momentum=0.5)
+
+    def initializer(self) -> Any:
+        return keras.initializers.RandomNormal(stddev=0.5, seed=self.seed)
+
+    def build(self, input_shape: Any) -> None:
+        self.kernel = self.add_weight((input_shape[-1],) * 2, self.initializer(), name="kernel")
+        self.dense.build(input_shape)
+        self.norm.build(input_shape)
+
+    def transform(self, inputs: Any) -> Any:
+        """The sublayers inherit `training`, as they do in most users' blocks."""
+        self.calls += 1
+        return self.dropout(self.norm(tf.tanh(inputs @ self.kernel + self.dense(inputs))))
+
+    def call(self, inputs: Any) -> Any:
+        return self.transform(inputs)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+
+class MaskedBlock(Block):
+    """Its gradient depends on the Keras mask, which it passes on."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self.supports_masking = True
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:  # type: ignore[override]
+        outputs = self.transform(inputs)
+        return outputs if mask is None else outputs * (1 + tf.cast(mask, outputs.dtype)[..., None])
+
+
+class LossBlock(Block):
+    """Adds a loss of its own, and one from a sublayer's activity regularizer."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self.dense.activity_regularizer = keras.regularizers.L2(0.3)
+
+    def call(self, inputs: Any) -> Any:
+        outputs = self.transform(inputs)
+        self.add_loss(tf.reduce_mean(outputs**2))
+        return outputs
+
+
+class ClosureBlock(Block):
+    """Uses a tensor that was computed outside it and is not among its arguments."""
+
+    outside: Any = 1.0
+
+    def call(self, inputs: Any) -> Any:
+        return self.transform(inputs) * self.outside
+
+
+class EmbeddingBlock(Block):
+    """Looks rows up in a table, whose gradient is therefore sparse."""
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        self.table = keras.layers.Embedding(9, input_shape[-1], self.initializer())
+        self.table.build(None)
+
+    def call(self, inputs: Any) -> Any:
+        return self.transform(inputs + self.table(tf.range(inputs.shape[1]) // 2))
+
+
+class UpdatingBlock(Block):
+    """Assigns to a trainable weight and then reads it, as spectral norm does. One is frozen."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self.dense.trainable = False
+
+    def call(self, inputs: Any) -> Any:
+        self.kernel.assign(self.kernel / tf.norm(self.kernel) * 2)
+        return self.transform(inputs)
+
+
+class ArgumentsBlock(Block):
+    """Takes nested, integer, `None` and Python arguments, and returns nested outputs."""
+
+    def call(  # type: ignore[override]
+        self, inputs: Any, extras: Any = None, absent: Any = 0, power: int = 1
+    ) -> Any:
+        if extras is None:
+            return self.transform(inputs)
+        scale, shift = extras["pair"]
+        outputs = self.transform(inputs * scale) ** power + shift
+        picked = tf.gather(outputs, extras["order"], axis=1)
+        return {"pair": [picked, tf.sin(outputs)], "count": tf.argmax(inputs, -1), "none": absent}
