@@ -1,0 +1,105 @@
+"""Reduces every convolution to ops with gradients on all devices and built-in LiteRT kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from layers_lib.convolution._window import Window
+
+
+def convolve(x: Any, kernel: Any, windows: Sequence[Window]) -> Any:
+    """Correlates `x` with a `[*sizes, channels / groups, filters]` kernel."""
+    if x.shape[0] == 0:  # oneDNN gives an empty batch the wrong shape.
+        one_example = tf.concat([x, tf.zeros([1, *_sizes(x)[1:]], x.dtype)], axis=0)
+        return convolve(one_example, kernel, windows)[:0]
+    if len(windows) == 1:
+        return _convolve_1d(x, kernel, windows[0])
+    if len(windows) == 2:
+        return _convolve_2d(x, kernel, windows)
+    return _convolve_3d(x, kernel, windows)
+
+
+def _convolve_1d(x: Any, kernel: Any, window: Window) -> Any:
+    y = _convolve_2d(tf.expand_dims(x, 1), tf.expand_dims(kernel, 0), [Window(1), window])
+    return tf.squeeze(y, [1])
+
+
+def _convolve_2d(x: Any, kernel: Any, windows: Sequence[Window]) -> Any:
+    x, windows = _stride_pointwise(x, windows)
+    groups = x.shape[-1] // kernel.shape[-2]
+    depthwise = groups > 1 and kernel.shape[-2] == 1
+    strides = [window.stride for window in windows]
+    dilations = [window.dilation if window.size > 1 else 1 for window in windows]
+    if max(strides) > 1 and (max(dilations) > 1 or (depthwise and strides[0] != strides[1])):
+        # No kernel takes these strides, so compute every output and keep some.
+        unstrided = [Window(window.size, dilation=window.dilation) for window in windows]
+        return _convolve_2d(_pad(x, windows), kernel, unstrided)[:, :: strides[0], :: strides[1]]
+    x, padding = _pad_unless_native(x, windows)
+    if depthwise:
+        kernel = tf.reshape(kernel, [*kernel.shape[:2], groups, kernel.shape[-1] // groups])
+        dilated = dilations if max(dilations) > 1 else None
+        return tf.nn.depthwise_conv2d(x, kernel, [1, *strides, 1], padding, "NHWC", dilated)
+    return _by_groups(x, kernel, strides=strides, padding=padding, dilations=dilations)
+
+
+def _convolve_3d(x: Any, kernel: Any, windows: Sequence[Window]) -> Any:
+    x, windows = _stride_pointwise(x, windows)
+    depthwise = x.shape[-1] > 1 and kernel.shape[-2] == 1
+    if not depthwise and all(window.dilation == 1 or window.size == 1 for window in windows):
+        x, padding = _pad_unless_native(x, windows)
+        return _by_groups(x, kernel, strides=[window.stride for window in windows], padding=padding)
+    # TensorFlow has no depthwise 3-D kernel and LiteRT no 3-D space-to-batch, so sum one 2-D
+    # convolution for each tap along the first axis.
+    taps = windows[0].taps(_pad(x, windows[:1]), axis=1)
+    batch, depth, *plane = _sizes(taps[0])
+    y = tf.add_n(
+        [
+            _convolve_2d(tf.reshape(tap, [batch * depth, *plane]), kernel[i], windows[1:])
+            for i, tap in enumerate(taps)
+        ]
+    )
+    return tf.reshape(y, [batch, depth, *_sizes(y)[1:]])
+
+
+def _stride_pointwise(x: Any, windows: Sequence[Window]) -> tuple[Any, Sequence[Window]]:
+    """Strides a one-tap kernel by slicing: oneDNN's gradient for it can overrun its buffer."""
+    if any(window.size > 1 for window in windows) or all(window.stride == 1 for window in windows):
+        return x, windows
+    steps = (slice(None, None, window.stride) for window in windows)
+    return x[(slice(None), *steps)], [Window(1)] * len(windows)
+
+
+def _by_groups(x: Any, kernel: Any, **options: Any) -> Any:
+    """Convolves group by group: TensorFlow's grouped kernels have no gradient on a CPU."""
+    groups = x.shape[-1] // kernel.shape[-2]
+    # Left to its default, the format breaks some eager gradients.
+    options["data_format"] = "NHWC" if x.shape.rank == 4 else "NDHWC"
+    if groups == 1:
+        return tf.nn.convolution(x, kernel, **options)
+    pairs = zip(tf.split(x, groups, axis=-1), tf.split(kernel, groups, axis=-1), strict=True)
+    return tf.concat([tf.nn.convolution(*pair, **options) for pair in pairs], axis=-1)
+
+
+def _pad_unless_native(x: Any, windows: Sequence[Window]) -> tuple[Any, str]:
+    """Returns `x` and the padding left for the op to do, which saves a copy where it can."""
+    # Causal zeros could ride on a dilated op's space-to-batch, but LiteRT would centre them.
+    paddings = {window.padding for window in windows if window.size > 1}
+    return (x, "SAME") if paddings == {"same"} else (_pad(x, windows), "VALID")
+
+
+def _pad(x: Any, windows: Sequence[Window]) -> Any:
+    """Pads the first `len(windows)` spatial axes."""
+    if all(window.padding == "valid" or window.size == 1 for window in windows):
+        return x
+    zeros = [window.zeros(length) for window, length in zip(windows, _sizes(x)[1:], strict=False)]
+    padded = tf.pad(x, [(0, 0), *zeros] + [(0, 0)] * (x.shape.rank - 1 - len(zeros)))
+    if any(tf.is_tensor(before) for before, _ in zeros):
+        # LiteRT's converter loses the number of channels here, and a depthwise op needs it.
+        return tf.reshape(padded, [*_sizes(padded)[:-1], x.shape[-1]])
+    return padded
+
+
+def _sizes(x: Any) -> list[Any]:
+    """Returns the shape of `x`: an `int` where that is known, else a tensor."""
+    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]

@@ -1,0 +1,111 @@
+"""A block's `norm` and `activation`: copying them, and finding out what a norm looks at."""
+
+import concurrent.futures
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from layers_lib._private import set_mask
+from layers_lib.convolution import _options
+from layers_lib.normalization import LayerNorm
+
+_NORMS = {"layer": LayerNorm, "batch": keras.layers.BatchNormalization}
+
+
+@dataclasses.dataclass(frozen=True)
+class Template:
+    """Makes sublayers. It also hides its source from Keras, which would track a bare layer.
+
+    Attributes:
+        source: The name of a norm, an activation function, or an unbuilt layer.
+    """
+
+    source: Any
+
+    @classmethod
+    def of_norm(cls, norm: Any) -> "Template":
+        if isinstance(norm, dict):
+            norm = keras.saving.deserialize_keras_object(norm)
+        if isinstance(norm, keras.layers.Layer):
+            return cls(_copy(norm, norm.name))
+        if isinstance(norm, str) and norm.lower() in _NORMS:
+            return cls(norm.lower())
+        raise ValueError(
+            f"`norm` must be {', '.join(map(repr, _NORMS))}, a layer instance or None. "
+            f"Received: norm={norm!r}"
+        )
+
+    @classmethod
+    def of_activation(cls, activation: Any) -> "Template":
+        source = _options.resolved("activation", activation)
+        return cls(_copy(source, source.name) if isinstance(source, keras.layers.Layer) else source)
+
+    def make(self, name: str, policy: Any) -> Any:
+        if isinstance(self.source, keras.layers.Layer):
+            layer = _copy(self.source, name)
+            layer.dtype_policy = policy
+            return layer
+        if isinstance(self.source, str):
+            return _NORMS[self.source](name=name, dtype=policy)
+        return keras.layers.Activation(self.source, name=name, dtype=policy)
+
+    def serialized(self) -> Any:
+        if isinstance(self.source, str):
+            return self.source
+        return keras.activations.serialize(self.source)
+
+
+def _copy(layer: Any, name: str) -> Any:
+    config = layer.get_config()
+    return type(layer).from_config({**config, "name": name} if "name" in config else config)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reach:
+    """What a norm's outputs depend on at inference.
+
+    Attributes:
+        looks_ahead: The axes along which later positions change earlier outputs.
+        reads_padding: Whether they do so even when they are masked.
+    """
+
+    looks_ahead: frozenset[int] = frozenset()
+    reads_padding: bool = False
+
+
+def reach_of(norm: Template, input_shape: tuple[int | None, ...]) -> Reach:
+    """Tries a copy of `norm` on a small input, so that anyone's layer is judged by what it does."""
+    if isinstance(norm.source, str):
+        return Reach()
+    probe = norm.make("probe", "float32")
+    # A new thread is eager, and outside the caller's strategy and Keras scopes.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(_measure_reach, probe, input_shape).result()
+
+
+def _measure_reach(probe: Any, input_shape: tuple[int | None, ...]) -> Reach:
+    rng = np.random.default_rng(0)
+    spatial_axes = range(1, len(input_shape) - 1)
+    x = rng.normal(size=(1, *[4] * len(spatial_axes), input_shape[-1] or 1))
+    try:
+        probe(x)
+    except ValueError:  # It is tied to the spatial sizes, so assume the worst.
+        return Reach(frozenset(spatial_axes), reads_padding=True)
+    for weight in probe.trainable_weights:  # A scale that starts at zero would hide everything.
+        weight.assign(rng.uniform(0.5, 1.5, weight.shape))
+
+    def last_position_matters(axis: int, masked: bool) -> bool:
+        real = np.indices(x.shape[:-1])[axis] < 3
+        outputs = []
+        for values in (x, np.where(real[..., None], x, 10 * x + 10)):
+            tensor = tf.constant(values, tf.float32)
+            if masked and probe.supports_masking:
+                set_mask(tensor, tf.constant(real))
+            outputs.append(np.asarray(probe(tensor, training=False))[real])
+        return not np.allclose(outputs[0], outputs[1], atol=1e-4, equal_nan=True)
+
+    axes = frozenset(axis for axis in spatial_axes if last_position_matters(axis, masked=False))
+    return Reach(axes, any(last_position_matters(axis, masked=True) for axis in axes))

@@ -1,0 +1,68 @@
+"""What the references and the cases of the convolutions have in common."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from layers_specs import Array, Shape, choice
+
+Sizes = int | Sequence[int]
+Padding = str | Sequence[str]
+
+ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "tanh": np.tanh,
+}
+PADDINGS = choice("same", "valid", "causal")
+
+
+def per_axis(value: Any, rank: int) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,) * rank
+
+
+def one_or_per_axis(entry: st.SearchStrategy[Any], rank: int) -> st.SearchStrategy[Any]:
+    return entry | st.tuples(*[entry] * rank)
+
+
+def positions_read(length: int, size: int, stride: int, padding: str, dilation: int) -> Array:
+    """Returns `[outputs, taps]`: the position that each tap reads, which may be off either end."""
+    span = (size - 1) * dilation + 1
+    count = math.ceil((length - span + 1 if padding == "valid" else length) / stride)
+    overhang = max((count - 1) * stride + span - length, 0)
+    first = {"valid": 0, "same": -(overhang // 2), "causal": 1 - span}[padding]
+    return first + stride * np.arange(count)[:, None] + dilation * np.arange(size)
+
+
+def room_for(
+    rank: int,
+    kernel_sizes: Sequence[Sizes],
+    strides: Sizes,
+    padding: Padding,
+    rates: Sequence[Sizes],
+) -> st.SearchStrategy[Shape]:
+    """Draws spatial sizes that leave an output after all the convolutions."""
+    lengths = []
+    for axis in range(rank):
+        first, *rest = (
+            (per_axis(size, rank)[axis] - 1) * per_axis(rate, rank)[axis]
+            for size, rate in zip(kernel_sizes, rates, strict=True)
+        )
+        lost = first + sum(rest) * per_axis(strides, rank)[axis]
+        least = 1 + lost if per_axis(padding, rank)[axis] == "valid" else 1
+        lengths.append(st.integers(least, least + 9 - 2 * rank))
+    return st.tuples(*lengths)
+
+
+def keeps_alignment(rank: int, strides: Sizes, padding: Padding) -> bool:
+    """Whether the outputs stay where they are when the inputs grow."""
+    axes = zip(per_axis(strides, rank), per_axis(padding, rank), strict=True)
+    return all(stride == 1 or mode != "same" for stride, mode in axes)
+
+
+def steps_causally(rank: int, strides: Sizes, padding: Padding) -> bool:
+    """Whether output `t` on the first axis depends on inputs up to `t` alone."""
+    return bool(per_axis(padding, rank)[0] == "causal" and per_axis(strides, rank)[0] == 1)

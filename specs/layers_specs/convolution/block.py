@@ -1,0 +1,233 @@
+"""The spec of the convolution block."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, spec
+from layers_specs.convolution._shared import (
+    ACTIVATIONS,
+    PADDINGS,
+    Padding,
+    Sizes,
+    keeps_alignment,
+    one_or_per_axis,
+    per_axis,
+    room_for,
+    steps_causally,
+)
+from layers_specs.convolution.conv import Conv
+from layers_specs.normalization import LayerNorm
+
+
+class _BatchNorm(Layer):
+    """Keras's batch normalization, with its default arguments."""
+
+    def weights(self, input_shape: Shape) -> list[Weight]:
+        shape = input_shape[-1:]
+        return [
+            Weight("gamma", shape, "ones"),
+            Weight("beta", shape, "zeros"),
+            Weight("moving_mean", shape, "zeros", trainable=False, per_replica=True),
+            Weight(
+                "moving_variance", shape, "ones", trainable=False, positive=True, per_replica=True
+            ),
+        ]
+
+    def call(self, inputs: Array, weights: Weights, mask: Array | None, training: bool) -> Result:
+        mean, variance, state = weights["moving_mean"], weights["moving_variance"], {}
+        if training:
+            real = inputs.reshape(-1, inputs.shape[-1]) if mask is None else inputs[mask]
+            # Keras adds 1e-7 to a masked count, in case nothing is real.
+            count = len(real) if mask is None else len(real) + 1e-7
+            mean = real.sum(0) / count
+            variance = ((real - mean) ** 2).sum(0) / count
+            state = {
+                "moving_mean": 0.99 * weights["moving_mean"] + 0.01 * mean,
+                "moving_variance": 0.99 * weights["moving_variance"] + 0.01 * variance,
+            }
+        normalized = (inputs - mean) / np.sqrt(variance + 1e-3)
+        return Result(normalized * weights["gamma"] + weights["beta"], state=state)
+
+
+def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.SearchStrategy[Any]:
+    return st.tuples(*[one_or_per_axis(entry, rank)] * depth)
+
+
+@spec(
+    cases={
+        "rank": choice(1, 2, 3),
+        "depth": lambda rank: st.integers(1, 3 if rank == 1 else 2),
+        "filters": choice(3, 4),
+        "kernel_sizes": lambda rank, depth: _for_each(
+            st.integers(1, 3 if rank < 3 else 2), rank, depth
+        ),
+        "strides": lambda rank: one_or_per_axis(choice(1, 2), rank),
+        "padding": lambda rank: one_or_per_axis(PADDINGS, rank),
+        "dilation_rates": lambda rank, depth: choice(1, 2) | _for_each(choice(1, 2), rank, depth),
+        "space": lambda rank, depth, kernel_sizes, strides, padding, dilation_rates: room_for(
+            rank, kernel_sizes, strides, padding, per_axis(dilation_rates, depth)
+        ),
+        "separable": choice(False, True),
+        "norm": choice("layer", None, "batch", LayerNorm(epsilon=0.5, center=False)),
+        "activation": choice("relu", "tanh", None),
+        "activate_first": choice(True, False),
+    },
+    raises={
+        "`kernel_sizes` is not a list": [
+            "ConvBlock(1, kernel_sizes=3)",
+            "ConvBlock(1, kernel_sizes=[])",
+            "ConvBlock(1, kernel_sizes=[3, 0])",
+            "ConvBlock(1, kernel_sizes=[3, 3], dilation_rates=[1, 2, 4])",
+        ],
+        "`norm` is not": "ConvBlock(1, kernel_sizes=[3], norm='lair')",
+        "pools an example over a causal axis": (
+            "ConvBlock(2, kernel_sizes=[3], padding='causal', norm=LayerNorm(axis=(1, 2)))"
+            "(np.ones((1, 4, 2)))"
+        ),
+        "that `Conv` refuses": [
+            "ConvBlock(1, kernel_sizes=[3], padding='full')",
+            "ConvBlock(1, kernel_sizes=[3, 3], padding='valid')(np.ones((1, 4, 1)))",
+            "ConvBlock(1, kernel_sizes=[3], strides=2)(np.ones((1, 2, 1)), mask=np.ones((1, 2)))",
+        ],
+    },
+    takes_mask=keeps_alignment,
+    causal=lambda rank, strides, padding, norm: (
+        steps_causally(rank, strides, padding) and norm != "batch"
+    ),
+)
+class ConvBlock(Layer):
+    """Applies an activation, a convolution and a norm, in that order, once for each kernel size.
+
+    `x = norm(Conv(activation(x)))`
+
+    The convolutions have a bias only if there is no norm. The weights are those of `conv_0`,
+    `norm_0`, `conv_1` and so on, in that order.
+
+    Args:
+        filters: The number of output channels of every convolution.
+        kernel_sizes: One entry for each convolution, so `(3, 3)` makes two. An entry is a size, or
+            a tuple with one for each spatial axis.
+        strides: The strides of the first convolution. The others have stride 1.
+        padding: As in `Conv`, for every convolution. Keras's default is `"valid"`.
+        dilation_rates: One number for all the convolutions, or an entry for each, like
+            `kernel_sizes`.
+        separable: Whether the convolutions are depthwise separable.
+        norm: `"layer"` for `LayerNorm`, `"batch"` for Keras's `BatchNormalization`, a layer, or
+            `None`. Each convolution gets a new layer with the same config and the block's dtype
+            policy. A layer that pools masked positions with real ones makes the block refuse a
+            mask. Keras's batch norm keeps moving statistics for each replica, and its batch
+            statistics span all steps, so with it a block is causal only at inference.
+        activation: A Keras activation, by name or as a callable. A layer is copied as `norm` is.
+        activate_first: Whether the first convolution also has the activation before it.
+        kernel_initializer: Gives each kernel its first values, as in Keras.
+        bias_initializer: Gives the bias its first values, as in Keras.
+        depthwise_initializer: Replaces `kernel_initializer` for the depthwise kernel.
+        pointwise_initializer: Replaces `kernel_initializer` for the pointwise kernel.
+        kernel_regularizer: A penalty on each kernel, as in Keras.
+        bias_regularizer: A penalty on the bias, as in Keras.
+        depthwise_regularizer: Replaces `kernel_regularizer` for the depthwise kernel.
+        pointwise_regularizer: Replaces `kernel_regularizer` for the pointwise kernel.
+        kernel_constraint: Applied to each kernel after an update, as in Keras.
+        bias_constraint: Applied to the bias after an update, as in Keras.
+        depthwise_constraint: Replaces `kernel_constraint` for the depthwise kernel.
+        pointwise_constraint: Replaces `kernel_constraint` for the pointwise kernel.
+
+    Call arguments:
+        inputs: `Float[batch *space channels]`. Only the number of channels must be known.
+        mask: `Bool[batch *space]`. Each convolution applies it after the activation and updates it,
+            as `Conv` does, and its norm gets the result.
+        training: Passed to the norms.
+
+    Returns:
+        `Float[batch *new_space {filters}]`, in the layer's compute dtype.
+
+    Raises:
+        ValueError: If `kernel_sizes` is not a list of one or more sizes, or `dilation_rates` is a
+            list of another length.
+        ValueError: If `norm` is not a known name, a layer or `None`.
+        ValueError: If `norm` pools an example over a causal axis, as group norm does.
+        ValueError: If `filters`, `strides`, `padding`, `inputs` or `mask` has a value that `Conv`
+            refuses.
+
+    Examples:
+        >>> block = ConvBlock(
+        ...     1, kernel_sizes=[2, 2], padding="causal", norm=None, kernel_initializer="ones"
+        ... )
+        >>> block(np.array([[[1.0], [-5.0], [2.0], [0.0]]]))[0, :, 0]
+        [1.000, 2.000, 3.000, 4.000]
+
+    References:
+        Kaiser, Gomez and Chollet, 2017, "Depthwise Separable Convolutions for Neural Machine
+        Translation", arXiv:1706.03059.
+    """
+
+    filters: int
+    _: KW_ONLY
+    kernel_sizes: Sequence[Sizes]
+    strides: Sizes = 1
+    padding: Padding = "same"
+    dilation_rates: int | Sequence[Sizes] = 1
+    separable: bool = False
+    norm: Any = "layer"
+    activation: Any = "relu"
+    activate_first: bool = True
+    kernel_initializer: Any = "glorot_uniform"
+    bias_initializer: Any = "zeros"
+    depthwise_initializer: Any = None
+    pointwise_initializer: Any = None
+    kernel_regularizer: Any = None
+    bias_regularizer: Any = None
+    depthwise_regularizer: Any = None
+    pointwise_regularizer: Any = None
+    kernel_constraint: Any = None
+    bias_constraint: Any = None
+    depthwise_constraint: Any = None
+    pointwise_constraint: Any = None
+
+    def _convolutions(self) -> list[Conv]:
+        initializers = {k: v for k, v in vars(self).items() if k.endswith("_initializer")}
+        rates = per_axis(self.dilation_rates, len(self.kernel_sizes))
+        return [
+            Conv(
+                self.filters,
+                size,
+                self.strides if i == 0 else 1,
+                self.padding,
+                dilation_rate=rates[i],
+                separable=self.separable,
+                use_bias=self.norm is None,
+                **initializers,
+            )
+            for i, size in enumerate(self.kernel_sizes)
+        ]
+
+    def _norm(self) -> Any:
+        return {"layer": LayerNorm(), "batch": _BatchNorm()}.get(self.norm, self.norm)
+
+    def weights(self, input_shape: Shape) -> list[Weight]:
+        weights, x = [], np.zeros(input_shape)
+        for i, conv in enumerate(self._convolutions()):
+            weights += [weight.under(f"conv_{i}") for weight in conv.weights(x.shape)]
+            x = conv(x)
+            if self.norm is not None:
+                weights += [weight.under(f"norm_{i}") for weight in self._norm().weights(x.shape)]
+        return weights
+
+    def call(self, inputs: Array, weights: Weights, mask: Array | None, training: bool) -> Result:
+        x, state = inputs, dict[str, Array]()
+        for i, conv in enumerate(self._convolutions()):
+            if i > 0 or self.activate_first:
+                x = ACTIVATIONS[self.activation](x)
+            result = conv.run(weights, under=f"conv_{i}", inputs=x, mask=mask)
+            x, mask = result.outputs, result.mask
+            if self.norm is not None:
+                result = self._norm().run(
+                    weights, under=f"norm_{i}", inputs=x, mask=mask, training=training
+                )
+                x = result.outputs
+                state.update(result.state)
+        return Result(x, state=state, mask=mask)
