@@ -40,7 +40,7 @@ class ShakeShake(keras.layers.Layer):
     Raises:
         ValueError: If `forward` or `backward` is not one of its options.
         ValueError: If `per_example` is not a boolean, or `seed` is not a whole number.
-        ValueError: If `inputs` is not a list of two or more tensors of one shape.
+        ValueError: If `inputs` is not a list of two or more batches of one shape.
 
     Examples:
         >>> ShakeShake()([np.array([[0.0, 4.0]]), np.array([[2.0, 0.0]])])

@@ -32,8 +32,7 @@ class ConvBlock(keras.layers.Layer):
         separable: Whether the convolutions are depthwise separable.
         norm: `"layer"` for `LayerNorm`, `"batch"` for Keras's `BatchNormalization`, a layer, or
             `None`. Each convolution gets a new layer with the same config and the block's dtype
-            policy. A layer that pools masked positions with real ones makes the block refuse a
-            mask. Keras's batch norm keeps moving statistics for each replica, and its batch
+            policy. Keras's batch norm keeps moving statistics for each replica, and its batch
             statistics span all steps, so with it a block is causal only at inference.
         activation: A Keras activation, by name or as a callable. A layer is copied as `norm` is.
         activate_first: Whether the first convolution also has the activation before it.
@@ -60,10 +59,12 @@ class ConvBlock(keras.layers.Layer):
         `Float[batch *new_space {filters}]`, in the layer's compute dtype.
 
     Raises:
-        ValueError: If `kernel_sizes` is not a list of one or more sizes, or `dilation_rates` is a
-            list of another length.
+        ValueError: If `kernel_sizes` is not a list of one or more sizes, or `dilation_rates` is
+            neither one rate nor as long a list.
         ValueError: If `norm` is not a known name, a layer or `None`.
         ValueError: If `norm` pools an example over a causal axis, as group norm does.
+        ValueError: If a `mask` meets a `norm` that pools masked positions with real ones.
+        ValueError: If `separable` or `activate_first` is not a boolean.
         ValueError: If `filters`, `strides`, `padding`, `inputs` or `mask` has a value that `Conv`
             refuses.
 

@@ -66,10 +66,13 @@ class Conv(keras.layers.Layer):
         ValueError: If `filters`, `groups` or an entry of `kernel_size`, `strides` or
             `dilation_rate` is not a positive whole number.
         ValueError: If `padding` or `activation` is unknown.
+        ValueError: If `separable` or `use_bias` is not a boolean.
+        ValueError: If the tuples among `kernel_size`, `strides`, `padding` and `dilation_rate` are
+            not for one number of axes, from 1 to 3.
         ValueError: If `groups` does not divide both `filters` and the number of channels.
         ValueError: If a depthwise or pointwise keyword is given without `separable`.
         ValueError: If `inputs` does not have 1 to 3 spatial axes, as many as the tuples given, each
-            long enough for one output.
+            long enough for one output, and at least one channel.
         ValueError: If `mask` has another shape than documented, or meets `"same"` padding with
             `strides` above 1, whose alignment depends on the length. Use `"causal"` there.
 

@@ -20,10 +20,10 @@ def _first_of_each_example(x: Array) -> Array:
 @spec(
     cases={
         "branches": choice(2, 3, 4),
-        "forward": choice("shake", "even"),
-        "backward": choice("shake", "even", "keep"),
+        "forward": choice("shake", "even", "Shake"),
+        "backward": choice("shake", "even", "keep", "KEEP"),
         "per_example": choice(True, False),
-        "seed": choice(None, 7),
+        "seed": choice(None, 7, 0.0),
     },
     raises={
         "`forward` or `backward`": [{"forward": "keep"}, {"backward": "random"}],
@@ -31,6 +31,7 @@ def _first_of_each_example(x: Array) -> Array:
         "`inputs` is not": [
             "ShakeShake()([np.ones((2, 3))])",
             "ShakeShake()(np.ones((2, 3)))",
+            "ShakeShake()([np.ones(()), np.ones(())])",
             "ShakeShake()([np.ones((2, 3)), np.ones((2, 1))])",
         ],
     },
@@ -63,7 +64,7 @@ class ShakeShake(Layer):
     Raises:
         ValueError: If `forward` or `backward` is not one of its options.
         ValueError: If `per_example` is not a boolean, or `seed` is not a whole number.
-        ValueError: If `inputs` is not a list of two or more tensors of one shape.
+        ValueError: If `inputs` is not a list of two or more batches of one shape.
 
     Examples:
         >>> ShakeShake()([np.array([[0.0, 4.0]]), np.array([[2.0, 0.0]])])
@@ -91,8 +92,8 @@ class ShakeShake(Layer):
                 return rng.dirichlet(np.ones(branches), size=batch)
             return np.tile(rng.dirichlet(np.ones(branches)), (batch, 1))
 
-        alpha = draw(self.forward)
-        return {"alpha": alpha, "beta": alpha if self.backward == "keep" else draw(self.backward)}
+        alpha, backward = draw(self.forward.lower()), self.backward.lower()
+        return {"alpha": alpha, "beta": alpha if backward == "keep" else draw(backward)}
 
     def recover_noise(self, probe: Probe, inputs: list[Array]) -> Noise:
         alpha = []

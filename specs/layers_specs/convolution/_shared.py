@@ -12,16 +12,46 @@ from layers_specs import Array, Shape, choice
 Sizes = int | Sequence[int]
 Padding = str | Sequence[str]
 
-ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
+_ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
     "tanh": np.tanh,
 }
-PADDINGS = choice("same", "valid", "causal")
+PADDINGS = choice("same", "valid", "causal", "CAUSAL")
+
+
+def _if_separable(*values: Any) -> Callable[[bool], Any]:
+    return lambda separable: choice(None, *values) if separable else None
+
+
+WEIGHT_KEYWORDS = {
+    "kernel_initializer": choice("glorot_uniform", "ones"),
+    "bias_initializer": choice("zeros", "ones"),
+    "depthwise_initializer": _if_separable("ones", "zeros"),
+    "pointwise_initializer": _if_separable("zeros", "ones"),
+    "kernel_regularizer": choice(None, "l2"),
+    "bias_regularizer": choice(None, "l1"),
+    "depthwise_regularizer": _if_separable("l1"),
+    "pointwise_regularizer": _if_separable("l1"),
+    "kernel_constraint": choice(None, "non_neg"),
+    "bias_constraint": choice(None, "non_neg"),
+    "depthwise_constraint": _if_separable("unit_norm"),
+    "pointwise_constraint": _if_separable("unit_norm"),
+}
+
+
+def activate(x: Array, name: str | None) -> Array:
+    return _ACTIVATIONS[name and name.lower()](x)
 
 
 def per_axis(value: Any, rank: int) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, list | tuple) else (value,) * rank
+    """Returns a whole number or a lower-case name for each axis."""
+    values = value if isinstance(value, list | tuple) else (value,) * rank
+    return tuple(v.lower() if isinstance(v, str) else int(v) for v in values)
+
+
+def per_convolution(value: Any, depth: int) -> Sequence[Sizes]:
+    return value if isinstance(value, list | tuple) else [value] * depth
 
 
 def one_or_per_axis(entry: st.SearchStrategy[Any], rank: int) -> st.SearchStrategy[Any]:

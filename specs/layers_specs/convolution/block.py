@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 
 from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, spec
 from layers_specs.convolution._shared import (
-    ACTIVATIONS,
     PADDINGS,
+    WEIGHT_KEYWORDS,
     Padding,
     Sizes,
+    activate,
     keeps_alignment,
     one_or_per_axis,
-    per_axis,
+    per_convolution,
     room_for,
     steps_causally,
 )
@@ -69,27 +70,44 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
         "padding": lambda rank: one_or_per_axis(PADDINGS, rank),
         "dilation_rates": lambda rank, depth: choice(1, 2) | _for_each(choice(1, 2), rank, depth),
         "space": lambda rank, depth, kernel_sizes, strides, padding, dilation_rates: room_for(
-            rank, kernel_sizes, strides, padding, per_axis(dilation_rates, depth)
+            rank, kernel_sizes, strides, padding, per_convolution(dilation_rates, depth)
         ),
         "separable": choice(False, True),
-        "norm": choice("layer", None, "batch", LayerNorm(epsilon=0.5, center=False)),
+        "norm": choice("layer", None, "batch", "Layer", LayerNorm(epsilon=0.5, center=False)),
         "activation": choice("relu", "tanh", None),
         "activate_first": choice(True, False),
+        **WEIGHT_KEYWORDS,
     },
     raises={
         "`kernel_sizes` is not a list": [
             "ConvBlock(1, kernel_sizes=3)",
             "ConvBlock(1, kernel_sizes=[])",
             "ConvBlock(1, kernel_sizes=[3, 0])",
+            "ConvBlock(1, kernel_sizes=[(3, 3), (3,)])",
+            "ConvBlock(1, kernel_sizes=[3], dilation_rates=0)",
             "ConvBlock(1, kernel_sizes=[3, 3], dilation_rates=[1, 2, 4])",
         ],
         "`norm` is not": "ConvBlock(1, kernel_sizes=[3], norm='lair')",
-        "pools an example over a causal axis": (
+        "pools an example over a causal axis": [
             "ConvBlock(2, kernel_sizes=[3], padding='causal', norm=LayerNorm(axis=(1, 2)))"
-            "(np.ones((1, 4, 2)))"
+            "(np.ones((1, 4, 2)))",
+            "ConvBlock(2, kernel_sizes=[3], padding=('same', 'causal'), norm=LayerNorm(axis=2))"
+            "(np.ones((1, 4, 4, 2)))",
+            "ConvBlock(2, kernel_sizes=[3], padding='causal', "
+            "norm=keras.layers.GroupNormalization(1))",
+        ],
+        "pools masked positions": (
+            "ConvBlock(2, kernel_sizes=[3], norm=keras.layers.GroupNormalization(1))"
+            "(np.ones((1, 4, 2)), mask=np.ones((1, 4), bool))"
         ),
+        "`separable` or `activate_first`": [
+            "ConvBlock(1, kernel_sizes=[3], separable='no')",
+            "ConvBlock(1, kernel_sizes=[3], activate_first=2)",
+        ],
         "that `Conv` refuses": [
+            "ConvBlock(0, kernel_sizes=[3])",
             "ConvBlock(1, kernel_sizes=[3], padding='full')",
+            "ConvBlock(1, kernel_sizes=[(3, 3)], strides=(1,))",
             "ConvBlock(1, kernel_sizes=[3, 3], padding='valid')(np.ones((1, 4, 1)))",
             "ConvBlock(1, kernel_sizes=[3], strides=2)(np.ones((1, 2, 1)), mask=np.ones((1, 2)))",
         ],
@@ -118,8 +136,7 @@ class ConvBlock(Layer):
         separable: Whether the convolutions are depthwise separable.
         norm: `"layer"` for `LayerNorm`, `"batch"` for Keras's `BatchNormalization`, a layer, or
             `None`. Each convolution gets a new layer with the same config and the block's dtype
-            policy. A layer that pools masked positions with real ones makes the block refuse a
-            mask. Keras's batch norm keeps moving statistics for each replica, and its batch
+            policy. Keras's batch norm keeps moving statistics for each replica, and its batch
             statistics span all steps, so with it a block is causal only at inference.
         activation: A Keras activation, by name or as a callable. A layer is copied as `norm` is.
         activate_first: Whether the first convolution also has the activation before it.
@@ -146,10 +163,12 @@ class ConvBlock(Layer):
         `Float[batch *new_space {filters}]`, in the layer's compute dtype.
 
     Raises:
-        ValueError: If `kernel_sizes` is not a list of one or more sizes, or `dilation_rates` is a
-            list of another length.
+        ValueError: If `kernel_sizes` is not a list of one or more sizes, or `dilation_rates` is
+            neither one rate nor as long a list.
         ValueError: If `norm` is not a known name, a layer or `None`.
         ValueError: If `norm` pools an example over a causal axis, as group norm does.
+        ValueError: If a `mask` meets a `norm` that pools masked positions with real ones.
+        ValueError: If `separable` or `activate_first` is not a boolean.
         ValueError: If `filters`, `strides`, `padding`, `inputs` or `mask` has a value that `Conv`
             refuses.
 
@@ -189,8 +208,8 @@ class ConvBlock(Layer):
     pointwise_constraint: Any = None
 
     def _convolutions(self) -> list[Conv]:
-        initializers = {k: v for k, v in vars(self).items() if k.endswith("_initializer")}
-        rates = per_axis(self.dilation_rates, len(self.kernel_sizes))
+        keywords = {name: getattr(self, name) for name in WEIGHT_KEYWORDS}
+        rates = per_convolution(self.dilation_rates, len(self.kernel_sizes))
         return [
             Conv(
                 self.filters,
@@ -200,13 +219,14 @@ class ConvBlock(Layer):
                 dilation_rate=rates[i],
                 separable=self.separable,
                 use_bias=self.norm is None,
-                **initializers,
+                **keywords,
             )
             for i, size in enumerate(self.kernel_sizes)
         ]
 
     def _norm(self) -> Any:
-        return {"layer": LayerNorm(), "batch": _BatchNorm()}.get(self.norm, self.norm)
+        named = {"layer": LayerNorm(), "batch": _BatchNorm()}
+        return named[self.norm.lower()] if isinstance(self.norm, str) else self.norm
 
     def weights(self, input_shape: Shape) -> list[Weight]:
         weights, x = [], np.zeros(input_shape)
@@ -221,7 +241,7 @@ class ConvBlock(Layer):
         x, state = inputs, dict[str, Array]()
         for i, conv in enumerate(self._convolutions()):
             if i > 0 or self.activate_first:
-                x = ACTIVATIONS[self.activation](x)
+                x = activate(x, self.activation)
             result = conv.run(weights, under=f"conv_{i}", inputs=x, mask=mask)
             x, mask = result.outputs, result.mask
             if self.norm is not None:

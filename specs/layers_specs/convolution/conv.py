@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, spec
 from layers_specs.convolution._shared import (
-    ACTIVATIONS,
     PADDINGS,
+    WEIGHT_KEYWORDS,
     Padding,
     Sizes,
+    activate,
     keeps_alignment,
     one_or_per_axis,
     per_axis,
@@ -48,17 +49,16 @@ def _take_or_zero(x: Array, positions: Array, axis: int) -> Array:
         "channels": lambda groups: choice(groups, 2 * groups, 3 * groups),
         "filters": lambda groups: choice(groups, 2 * groups),
         "kernel_size": lambda rank: one_or_per_axis(st.integers(1, 4 if rank < 3 else 3), rank),
-        "strides": lambda rank: one_or_per_axis(choice(1, 2, 3), rank),
+        "strides": lambda rank: one_or_per_axis(choice(1, 2, 3.0), rank),
         "padding": lambda rank: one_or_per_axis(PADDINGS, rank),
         "dilation_rate": lambda rank: one_or_per_axis(choice(1, 2, 3), rank),
         "space": lambda rank, kernel_size, strides, padding, dilation_rate: room_for(
             rank, [kernel_size], strides, padding, [dilation_rate]
         ),
         "separable": choice(False, True),
-        "activation": choice(*ACTIVATIONS),
+        "activation": choice(None, "relu", "tanh", "Tanh"),
         "use_bias": choice(True, False),
-        "kernel_initializer": choice("glorot_uniform", "ones"),
-        "bias_initializer": choice("zeros", "ones"),
+        **WEIGHT_KEYWORDS,
     },
     raises={
         "is not a positive whole number": [
@@ -69,13 +69,26 @@ def _take_or_zero(x: Array, positions: Array, axis: int) -> Array:
             "Conv(1, 3, groups=0)",
         ],
         "`padding` or `activation`": ["Conv(1, 3, padding='full')", "Conv(1, 3, activation='rlu')"],
+        "`separable` or `use_bias`": ["Conv(1, 3, separable='no')", "Conv(1, 3, use_bias=2)"],
+        "are not for one number of axes": [
+            "Conv(1, ())",
+            "Conv(1, (3, 3, 3, 3))",
+            "Conv(1, (3, 3), strides=(1, 1, 1))",
+            "Conv(1, 3, padding=('same',), dilation_rate=(1, 1))",
+        ],
         "`groups` does not divide": [
             "Conv(3, 1, groups=2)",
             "Conv(2, 1, groups=2)(np.ones((1, 4, 3)))",
         ],
-        "without `separable`": "Conv(1, 3, depthwise_initializer='ones')",
+        "without `separable`": [
+            "Conv(1, 3, depthwise_initializer='ones')",
+            "Conv(1, 3, pointwise_regularizer='l2')",
+        ],
         "`inputs` does not have": [
             "Conv(1, 3)(np.ones((2, 3)))",
+            "Conv(1, 1)(np.ones((1, 1, 1, 1, 1, 1)))",
+            "Conv(1, 3)(np.ones((1, 0, 1)))",
+            "Conv(1, 3)(np.ones((1, 4, 0)))",
             "Conv(1, (3, 3))(np.ones((1, 4, 1)))",
             "Conv(1, 3, padding='valid', dilation_rate=2)(np.ones((1, 4, 1)))",
         ],
@@ -141,10 +154,13 @@ class Conv(Layer):
         ValueError: If `filters`, `groups` or an entry of `kernel_size`, `strides` or
             `dilation_rate` is not a positive whole number.
         ValueError: If `padding` or `activation` is unknown.
+        ValueError: If `separable` or `use_bias` is not a boolean.
+        ValueError: If the tuples among `kernel_size`, `strides`, `padding` and `dilation_rate` are
+            not for one number of axes, from 1 to 3.
         ValueError: If `groups` does not divide both `filters` and the number of channels.
         ValueError: If a depthwise or pointwise keyword is given without `separable`.
         ValueError: If `inputs` does not have 1 to 3 spatial axes, as many as the tuples given, each
-            long enough for one output.
+            long enough for one output, and at least one channel.
         ValueError: If `mask` has another shape than documented, or meets `"same"` padding with
             `strides` above 1, whose alignment depends on the length. Use `"causal"` there.
 
@@ -190,16 +206,26 @@ class Conv(Layer):
         rank, channels = len(input_shape) - 2, input_shape[-1]
         sizes = per_axis(self.kernel_size, rank)
         mixing = (channels // self.groups, self.filters)
-        bias = [Weight("bias", (self.filters,), self.bias_initializer)] if self.use_bias else []
+        bias = [self._weight("bias", (self.filters,), "bias")] if self.use_bias else []
         if not self.separable:
-            return [Weight("kernel", (*sizes, *mixing), self.kernel_initializer), *bias]
-        depthwise = self.depthwise_initializer or self.kernel_initializer
-        pointwise = self.pointwise_initializer or self.kernel_initializer
+            return [self._weight("kernel", (*sizes, *mixing), "kernel"), *bias]
         return [
-            Weight("depthwise_kernel", (*sizes, channels, 1), depthwise),
-            Weight("pointwise_kernel", (1,) * rank + mixing, pointwise),
+            self._weight("depthwise_kernel", (*sizes, channels, 1), "depthwise", "kernel"),
+            self._weight("pointwise_kernel", (1,) * rank + mixing, "pointwise", "kernel"),
             *bias,
         ]
+
+    def _weight(self, name: str, shape: Shape, *prefixes: str) -> Weight:
+        def first_given(kind: str) -> Any:
+            return next(filter(None, (getattr(self, f"{p}_{kind}") for p in prefixes)), None)
+
+        return Weight(
+            name,
+            shape,
+            first_given("initializer"),
+            regularizer=first_given("regularizer"),
+            constraint=first_given("constraint"),
+        )
 
     def call(self, inputs: Array, weights: Weights, mask: Array | None) -> Result:
         rank = inputs.ndim - 2
@@ -218,4 +244,4 @@ class Conv(Layer):
                 own = np.arange(0, length, stride)[:, None]
                 deciding = reads[axis - 1] if padding == "valid" else own
                 mask = np.asarray(np.take(mask, deciding, axis).all(axis + 1))
-        return Result(ACTIVATIONS[self.activation](x + weights.get("bias", 0)), mask=mask)
+        return Result(activate(x + weights.get("bias", 0), self.activation), mask=mask)
