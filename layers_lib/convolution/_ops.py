@@ -13,15 +13,26 @@ def convolve(x: Any, kernel: Any, windows: Sequence[Window]) -> Any:
     if x.shape[0] == 0:  # oneDNN gives an empty batch the wrong shape.
         one_example = tf.concat([x, tf.zeros([1, *_sizes(x)[1:]], x.dtype)], axis=0)
         return convolve(one_example, kernel, windows)[:0]
-    if len(windows) == 1:
-        return _convolve_1d(x, kernel, windows[0])
-    if len(windows) == 2:
-        return _convolve_2d(x, kernel, windows)
-    return _convolve_3d(x, kernel, windows)
+    by_rank = {1: _convolve_1d, 2: _convolve_2d, 3: _convolve_3d}
+    return by_rank[len(windows)](_long_enough(x, windows), kernel, windows)
 
 
-def _convolve_1d(x: Any, kernel: Any, window: Window) -> Any:
-    y = _convolve_2d(tf.expand_dims(x, 1), tf.expand_dims(kernel, 0), [Window(1), window])
+def _long_enough(x: Any, windows: Sequence[Window]) -> Any:
+    """Checks lengths known only at run time: with no outputs, oneDNN returns stale memory."""
+    for axis, window in enumerate(windows, start=1):
+        if x.shape[axis] is None and window.padding == "valid" and window.span > 1:
+            length = tf.shape(x)[axis]
+            message = (
+                f"`inputs` needs at least {window.span} positions on axis {axis}, where `padding` "
+                "is 'valid'. Received:"
+            )
+            with tf.control_dependencies([tf.Assert(length >= window.span, [message, length])]):
+                x = tf.identity(x)
+    return x
+
+
+def _convolve_1d(x: Any, kernel: Any, windows: Sequence[Window]) -> Any:
+    y = _convolve_2d(tf.expand_dims(x, 1), tf.expand_dims(kernel, 0), [Window(1), *windows])
     return tf.squeeze(y, [1])
 
 

@@ -76,6 +76,16 @@ def test_strided_same_refuses_a_mask_when_the_model_is_built():
             layer(masked)
 
 
+@pytest.mark.parametrize("options", [{}, {"strides": 2}, {"dilation_rate": 2}, {"separable": True}])
+def test_inputs_found_too_short_at_run_time_give_no_numbers(options):
+    conv = ll.Conv(2, 3, padding="valid", **options)
+    call = tf.function(lambda x: conv(x), [tf.TensorSpec([1, None, 2])])
+    span = 2 * conv.dilation_rate + 1
+    assert call(normal(1, span, 2)).shape == (1, 1, 2)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"at least {span} positions"):
+        call(normal(1, span - 1, 2))
+
+
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_a_strided_pointwise_kernel_never_reaches_onednns_faulty_gradient(rank):
     conv = ll.Conv(1, 1, strides=2)
@@ -90,6 +100,7 @@ def test_a_strided_pointwise_kernel_never_reaches_onednns_faulty_gradient(rank):
         ((2, 7, 2), {"padding": "causal", "dilation_rate": 2}),
         ((2, 8, 4), {"padding": "causal", "dilation_rate": 2, "strides": 2, "separable": True}),
         ((2, None, 2), {"strides": 3, "separable": True}),
+        ((2, None, 2), {"padding": "valid"}),
         ((2, 4, 5, 6, 4), {"groups": 2}),
         ((2, 4, 5, 6, 2), {"dilation_rate": 2, "separable": True}),
     ],

@@ -112,6 +112,9 @@ class Conv(Layer):
     - `"causal"`: `span - 1`, and `ceil(length / stride)` outputs. Output `i` sees nothing after
       input `i * stride`.
 
+    Inputs too short for one `"valid"` output are an error. Where a graph learns their length only
+    at run time, it is an `InvalidArgumentError`, or an empty result under XLA.
+
     The weights are `kernel`, or `depthwise_kernel` and `pointwise_kernel`, then `bias`. They are
     interchangeable with those of Keras's convolutions.
 
