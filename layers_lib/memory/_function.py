@@ -1,0 +1,86 @@
+"""Recomputation of a function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from layers_lib import _private
+from layers_lib.memory._gradients import with_gradient
+from layers_lib.memory._recording import Recording, is_wanted, needs_no_gradient, tensor_arguments
+
+
+@tf.autograph.experimental.do_not_convert
+def call_recomputed(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Returns `fn(*args, **kwargs)`, whose gradient calls `fn` again."""
+    if needs_no_gradient():
+        return fn(*args, **kwargs)
+    arguments = tensor_arguments(args, kwargs)
+    wanted = [is_wanted(argument) for argument in arguments]
+    recording = Recording(fn, args, kwargs)
+
+    def backward(cotangents: list[Any]) -> list[Any]:
+        replay = recording.replay(arguments, wanted, cotangents)
+        return replay.argument_gradients + replay.source_gradients
+
+    sources = arguments + recording.sources
+    return recording.finish(with_gradient(recording.results, sources, backward))
+
+
+def is_symbolic(*values: Any) -> bool:
+    """Whether there is a `KerasTensor` anywhere in `values`."""
+    return any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(values))
+
+
+def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `fn` in a form that keeps its inputs for the backward pass, and no activations.
+
+    `fn` runs again when its gradient is needed, from the weights, seeds, masks and `training`
+    of the first run. So it gives the same values and the same gradients as `fn`, of any order,
+    with dropout, batch norm, `add_loss` and tensors that `fn` closes over. State is updated once.
+    Sparse gradients stay sparse. Arguments and outputs may be nested and hold anything.
+
+    The promise covers an `fn` that depends only on tensors, arguments and variables, and whose
+    tensors leave only as outputs, assignments or losses. Python state that changes between the
+    two runs is an error where it can be seen; a Python number that changes while a graph is being
+    traced cannot be.
+
+    Args:
+        fn: A function or a layer. Layers that it calls may be unbuilt.
+
+    Returns:
+        A function with the arguments and outputs of `fn`. In a functional model, use `Recompute`.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+        ValueError: If `fn` does what cannot run twice: a stateful op such as those of
+            `tf.random`, an assignment to a `tf.Variable`, or a Keras assignment or random draw
+            inside `tf.cond`, a TensorFlow loop or an inner `tf.function`.
+        ValueError: If `fn` is seen to do something else on its second run.
+
+    Examples:
+        >>> x = tf.Variable([1.0, 2.0])
+        >>> with tf.GradientTape() as tape:
+        ...     y = recompute_grad(lambda x, power: x**power)(x, power=3)
+        >>> tape.gradient(y, x)
+        [3.000, 12.000]
+
+    References:
+        Chen, Xu, Zhang and Guestrin, 2016, "Training Deep Nets with Sublinear Memory Cost",
+        arXiv:1604.06174.
+    """
+    if not callable(fn):
+        raise TypeError(f"`fn` must be a function or a layer. Received: fn={fn!r}")
+
+    @functools.wraps(fn, updated=())
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        if is_symbolic(args, kwargs):
+            raise TypeError(
+                "A functional model cannot hold a recomputed `fn`. Make it a layer, and call "
+                "`Recompute(layer)` on the `KerasTensor`s."
+            )
+        return call_recomputed(_private.converted_like_caller(fn), *args, **kwargs)
+
+    return recomputed

@@ -1,0 +1,128 @@
+"""A stack of blocks that plans its own recomputation."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from layers_lib._arguments import whole_number
+from layers_lib.memory import _plan
+from layers_lib.memory._blocks import are_layers, unlinked, with_mask
+from layers_lib.memory._footprint import measure
+from layers_lib.memory._function import call_recomputed
+from layers_lib.memory._recording import needs_no_gradient
+
+
+def _in_turn(blocks: Sequence[Callable[..., Any]], x: Any) -> Any:
+    for block in blocks:
+        x = block(x)
+    return x
+
+
+@keras.saving.register_keras_serializable(package="layers_lib")
+class RecomputeStack(keras.Layer):
+    """Applies blocks in turn, and plans which of them to recompute."""
+
+    def __init__(
+        self,
+        blocks: Sequence[keras.Layer],
+        *,
+        memory_budget: int | None = None,
+        budget_shape: Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not are_layers(blocks):
+            raise TypeError(f"`blocks` must be a list of Keras layers. Received: blocks={blocks!r}")
+        if memory_budget is not None:
+            memory_budget = whole_number("memory_budget", memory_budget, minimum=1)
+        if budget_shape is not None:
+            if memory_budget is None or not isinstance(budget_shape, Sequence | tf.TensorShape):
+                raise ValueError(
+                    "`budget_shape` must be a shape, and needs a `memory_budget`. Received: "
+                    f"budget_shape={budget_shape!r}, memory_budget={memory_budget}"
+                )
+            budget_shape = tuple(whole_number("budget_shape", n, minimum=1) for n in budget_shape)
+        super().__init__(autocast=False, **kwargs)  # Each block casts its own inputs.
+        self.blocks = list(blocks)
+        self.memory_budget = memory_budget
+        self.budget_shape = budget_shape
+        self.supports_masking = True
+        self._plan_for = functools.lru_cache(maxsize=64)(self._make_plan)
+        if not self.trainable:
+            self.trainable = False  # Reaches the blocks, as the constructor's does not.
+
+    def build(self, input_shape: Any) -> None:
+        if not all(block.built for block in self.blocks):
+            self.compute_output_shape(input_shape)
+
+    def plan(self, input_shape: Sequence[int] | None = None) -> _plan.Plan:
+        """Returns the plan for inputs of this shape, by default `budget_shape`. Print it."""
+        shape = self.budget_shape if input_shape is None else tuple(input_shape)
+        if shape is None or None in shape:
+            raise ValueError(
+                f"`input_shape` must give every size. Received: input_shape={input_shape!r}"
+            )
+        if not self.built:
+            self.build(shape)
+        return self._plan_for(tuple(shape))
+
+    def _make_plan(self, shape: tuple[int, ...]) -> _plan.Plan:
+        footprints = measure(self.blocks, tf.TensorSpec(shape, self.compute_dtype))
+        if self.memory_budget is None:
+            segments = _plan.square_root_segments(len(self.blocks))
+        elif self.budget_shape is None or shape == tuple(self.budget_shape):
+            segments = _plan.cheapest_segments(footprints, self.memory_budget)
+        else:
+            segments = list(self.plan().segments)
+        return _plan.evaluate(segments, footprints)
+
+    def _segments(self, inputs: Any) -> Sequence[_plan.Segment]:
+        if self.memory_budget is None:
+            return _plan.square_root_segments(len(self.blocks))
+        if not isinstance(inputs, tf.Tensor):
+            raise ValueError(f"`memory_budget` needs one dense input tensor. Received: {inputs!r}")
+        if self.budget_shape is None and not inputs.shape.is_fully_defined():
+            raise ValueError(
+                f"`memory_budget` cannot be applied to inputs of shape {inputs.shape}. Pass "
+                "`budget_shape`, the largest shape that the stack will see, batch size included."
+            )
+        return self.plan(self.budget_shape or inputs.shape).segments
+
+    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
+        x = inputs
+        if mask is not None and not keras.tree.is_nested(inputs):
+            x = with_mask(inputs, mask)
+        if needs_no_gradient():
+            return _in_turn(self.blocks, x)
+        for segment in self._segments(inputs):
+            blocks = self.blocks[segment.start : segment.stop]
+            if segment.reruns == 2:
+                blocks = [functools.partial(call_recomputed, block) for block in blocks]
+            run = functools.partial(_in_turn, blocks)
+            x = call_recomputed(run, x) if segment.reruns else run(x)
+        return x
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None  # The last block has attached the mask, if one is left.
+
+    def compute_output_spec(self, inputs: Any, mask: Any = None, training: Any = None) -> Any:
+        return keras.tree.map_structure(unlinked, _in_turn(self.blocks, inputs))
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        tensor = functools.partial(keras.KerasTensor, dtype=self.compute_dtype)
+        outputs = _in_turn(self.blocks, keras.tree.map_shape_structure(tensor, input_shape))
+        return keras.tree.map_structure(lambda y: y.shape, outputs)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "blocks": [keras.saving.serialize_keras_object(block) for block in self.blocks],
+            "memory_budget": self.memory_budget,
+            "budget_shape": self.budget_shape and tuple(self.budget_shape),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        blocks = [keras.saving.deserialize_keras_object(block) for block in config["blocks"]]
+        return cls(**config | {"blocks": blocks})

@@ -1,0 +1,144 @@
+"""Recomputation of a layer."""
+
+import functools
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from layers_lib import _private
+from layers_lib.memory._blocks import unlinked
+from layers_lib.memory._function import call_recomputed, is_symbolic
+
+_register = keras.saving.register_keras_serializable(package="layers_lib", name="Recompute")
+
+
+class _InnerName(str):
+    """The name of an attribute of the wrapped layer, even if the wrapper has one like it."""
+
+
+@_register
+class Recompute(keras.Layer):
+    """Runs a layer without keeping its activations for the backward pass.
+
+    The layer runs again when its gradient is needed, as in `recompute_grad` and within its
+    limits. It gives the same values and the same gradients as the layer alone. State is updated
+    once. Every call argument goes to the layer, and its outputs and their masks come back.
+
+    The wrapper takes the layer's place, name and attributes, and `.layer` is the layer itself.
+    Weights move both ways between a wrapped and an unwrapped model, through `set_weights` and
+    `.weights.h5` files. To share a layer, wrap it once and share the wrapper.
+
+    Args:
+        layer: Any Keras layer or model.
+
+    Call arguments:
+        inputs: `Float[batch *positions depth]`. Or whatever else `layer` takes.
+        mask: `Bool[batch *positions]`. Treated as `layer` treats it.
+        training: Passed to `layer`.
+
+    Returns:
+        `Float[batch *positions depth]`, or whatever else `layer` returns.
+
+    Raises:
+        TypeError: If `layer` is not a Keras layer.
+        ValueError: If `layer` does what cannot run twice, as `recompute_grad` defines it.
+
+    Examples:
+        >>> Recompute(LayerNorm())(np.array([[1.0, 3.0]]))
+        [[-1.000, 1.000]]
+    """
+
+    def __new__(cls, layer: Any, **kwargs: Any) -> Any:
+        own = cls is Recompute and isinstance(layer, keras.Layer)
+        return super().__new__(_named_after(type(layer).__name__) if own else cls, layer, **kwargs)
+
+    def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
+        if not isinstance(layer, keras.Layer):
+            raise TypeError(
+                "`layer` must be a Keras layer; for a function, use `recompute_grad`. "
+                f"Received: layer={layer!r}"
+            )
+        if kwargs.get("activity_regularizer") is not None:
+            raise ValueError("Give `activity_regularizer` to `layer` itself, not to `Recompute`.")
+        inherited = {"name": layer.name, "dtype": layer.dtype_policy, "trainable": layer.trainable}
+        super().__init__(**(inherited | kwargs))
+        self._wrapped = layer
+        self.supports_masking = layer.supports_masking
+        if layer.trainable != self.trainable:
+            layer.trainable = self.trainable
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Casting, masks and `training` are left to the wrapped layer, so they are exactly its own.
+        if is_symbolic(args, kwargs):
+            outputs = keras.Operation.symbolic_call(self, *args, **kwargs)
+        else:
+            outputs = self.call(*args, **kwargs)
+        self.built = True
+        return outputs
+
+    def call(self, inputs: Any = None, *args: Any, mask: Any = None, **kwargs: Any) -> Any:
+        if mask is not None:
+            kwargs["mask"] = mask
+        positional = (inputs, *args) if inputs is not None or args else ()
+        if not self._wrapped.built:  # Some layers cannot build inside a stateless scope.
+            tensors = keras.tree.map_structure(_array_to_tensor, (positional, kwargs))
+            _private.build_for_call(self._wrapped, *tensors)
+        return call_recomputed(self._wrapped, *positional, **kwargs)
+
+    def build(self, input_shape: Any) -> None:
+        if not self._wrapped.built:
+            self._wrapped.build_from_config({"input_shape": input_shape})
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        return keras.tree.map_structure(unlinked, self._wrapped(*args, **kwargs))
+
+    def compute_output_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapped.compute_output_shape(*args, **kwargs)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return self._wrapped.compute_mask(inputs, previous_mask)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"layer": keras.saving.serialize_keras_object(self._wrapped)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config | {"layer": keras.saving.deserialize_keras_object(config["layer"])})
+
+    # Keras files a layer's weights under its class's name and the attributes in its `dir`. The
+    # wrapper shows those of the wrapped layer, so that one file fits both.
+
+    def __dir__(self) -> list[str]:
+        return [_InnerName(name) for name in dir(self._wrapped) if name != "_wrapped"]
+
+    def __getattr__(self, name: str) -> Any:
+        if "_wrapped" not in vars(self) or (name[0] == "_" and not isinstance(name, _InnerName)):
+            raise AttributeError(f"'Recompute' object has no attribute '{name}'")
+        if name == "layer" and not isinstance(name, _InnerName):
+            return self._wrapped
+        return getattr(self._wrapped, name)
+
+    def _obj_type(self) -> str:
+        return _private.saved_kind(self._wrapped)
+
+    def save_own_variables(self, store: Any) -> None:
+        self._wrapped.save_own_variables(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._wrapped.load_own_variables(store)
+
+
+@functools.cache
+def _named_after(class_name: str) -> Any:
+    """Returns a subclass such as `[Dense]`, whose name Keras files as it does `Dense`."""
+    subclass = type(f"[{class_name}]", (Recompute,), {"__module__": __name__})
+    _register(subclass)  # It is saved as `Recompute`,
+    _register(Recompute)  # and that name still loads the base class.
+    return subclass
+
+
+def _array_to_tensor(value: Any) -> Any:
+    return tf.convert_to_tensor(value) if isinstance(value, np.ndarray) else value

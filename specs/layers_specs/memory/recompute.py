@@ -1,0 +1,128 @@
+"""Specs of the recomputation of one block."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from layers_specs import Array, Layer, Result, Shape, Weight, Weights, spec
+from layers_specs.memory._shared import BLOCKS, LAWS
+
+_STATEFUL_RANDOM = """
+with tf.GradientTape():
+    recompute_grad(lambda x: tf.nn.dropout(x, 0.5))(tf.ones(4))
+"""
+_RAW_ASSIGNMENT = """
+count = tf.Variable(0.0)
+with tf.GradientTape():
+    recompute_grad(lambda x: x * count.assign_add(1.0))(tf.ones(4))
+"""
+_REBOUND_CLOSURE = """
+x, scales = tf.Variable(1.0), [tf.constant(2.0)]
+with tf.GradientTape() as tape:
+    y = recompute_grad(lambda x, scales=scales: x * scales[0])(x)
+scales[0] = tf.constant(3.0)
+tape.gradient(y, x)
+"""
+
+
+@spec(
+    laws=LAWS,
+    probes=lambda block: {"fn": block()},
+    raises={
+        "not callable": "recompute_grad(3)",
+        "cannot run twice": [_STATEFUL_RANDOM, _RAW_ASSIGNMENT],
+        "seen to do something else": _REBOUND_CLOSURE,
+    },
+)
+def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `fn` in a form that keeps its inputs for the backward pass, and no activations.
+
+    `fn` runs again when its gradient is needed, from the weights, seeds, masks and `training`
+    of the first run. So it gives the same values and the same gradients as `fn`, of any order,
+    with dropout, batch norm, `add_loss` and tensors that `fn` closes over. State is updated once.
+    Sparse gradients stay sparse. Arguments and outputs may be nested and hold anything.
+
+    The promise covers an `fn` that depends only on tensors, arguments and variables, and whose
+    tensors leave only as outputs, assignments or losses. Python state that changes between the
+    two runs is an error where it can be seen; a Python number that changes while a graph is being
+    traced cannot be.
+
+    Args:
+        fn: A function or a layer. Layers that it calls may be unbuilt.
+
+    Returns:
+        A function with the arguments and outputs of `fn`. In a functional model, use `Recompute`.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+        ValueError: If `fn` does what cannot run twice: a stateful op such as those of
+            `tf.random`, an assignment to a `tf.Variable`, or a Keras assignment or random draw
+            inside `tf.cond`, a TensorFlow loop or an inner `tf.function`.
+        ValueError: If `fn` is seen to do something else on its second run.
+
+    Examples:
+        >>> x = tf.Variable([1.0, 2.0])
+        >>> with tf.GradientTape() as tape:
+        ...     y = recompute_grad(lambda x, power: x**power)(x, power=3)
+        >>> tape.gradient(y, x)
+        [3.000, 12.000]
+
+    References:
+        Chen, Xu, Zhang and Guestrin, 2016, "Training Deep Nets with Sublinear Memory Cost",
+        arXiv:1604.06174.
+    """
+    return fn
+
+
+_RANDOM_LAYER = """
+with tf.GradientTape():
+    Recompute(keras.layers.Lambda(lambda x: tf.nn.dropout(x, 0.5)))(tf.ones((2, 4)))
+"""
+
+
+@spec(
+    cases={"layer": BLOCKS},
+    laws=LAWS,
+    probes=lambda block: {"layer": block()},
+    raises={"not a Keras layer": "Recompute(abs)", "cannot run twice": _RANDOM_LAYER},
+)
+class Recompute(Layer):
+    """Runs a layer without keeping its activations for the backward pass.
+
+    The layer runs again when its gradient is needed, as in `recompute_grad` and within its
+    limits. It gives the same values and the same gradients as the layer alone. State is updated
+    once. Every call argument goes to the layer, and its outputs and their masks come back.
+
+    The wrapper takes the layer's place, name and attributes, and `.layer` is the layer itself.
+    Weights move both ways between a wrapped and an unwrapped model, through `set_weights` and
+    `.weights.h5` files. To share a layer, wrap it once and share the wrapper.
+
+    Args:
+        layer: Any Keras layer or model.
+
+    Call arguments:
+        inputs: `Float[batch *positions depth]`. Or whatever else `layer` takes.
+        mask: `Bool[batch *positions]`. Treated as `layer` treats it.
+        training: Passed to `layer`.
+
+    Returns:
+        `Float[batch *positions depth]`, or whatever else `layer` returns.
+
+    Raises:
+        TypeError: If `layer` is not a Keras layer.
+        ValueError: If `layer` does what cannot run twice, as `recompute_grad` defines it.
+
+    Examples:
+        >>> Recompute(LayerNorm())(np.array([[1.0, 3.0]]))
+        [[-1.000, 1.000]]
+    """
+
+    layer: Any
+
+    def weights(self, input_shape: Shape) -> Sequence[Weight]:
+        return [weight.under("layer") for weight in self.layer.weights(input_shape)]
+
+    def call(self, inputs: Array, weights: Weights, mask: Array | None, training: bool) -> Result:
+        return self.layer.run(weights, under="layer", inputs=inputs, mask=mask, training=training)
+
+    def compose(self, inputs: Any, ops: Any, **kwargs: Any) -> Any:
+        return self.layer(inputs, **kwargs)
