@@ -14,7 +14,7 @@ from layers_conform.authoring.scaffold import scaffold
 from layers_conform.authoring.sync import sync
 from layers_conform.checks import CHECKS
 from layers_conform.errors import UsageError, suggest
-from layers_conform.reading.catalogue import load_specs, select
+from layers_conform.reading.catalogue import load_specs
 from layers_conform.reports import data, page, terminal
 from layers_conform.reports.text import Report, inert
 from layers_conform.results import Result, exit_code
@@ -108,8 +108,7 @@ def _sync(flags: Any) -> int:
     if flags.target:
         raise UsageError("sync writes only to a spec's own `target`. Leave out --target.")
     with _without_start_up_noise():
-        specs = load_specs(flags.spec_path)
-        chosen = [specs[name] for name in select("spec", flags.spec or ["*"], specs)]
+        chosen = load_specs(flags.spec_path, flags.spec).values()
         stale = sync(chosen, write=not flags.check)
     for line in stale:
         print(inert(f"{line} {'differs from its spec' if flags.check else 'updated'}"))

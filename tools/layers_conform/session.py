@@ -80,11 +80,10 @@ class Session:
             return {spec.name: spec}
         if request.inputs or request.arguments:
             raise UsageError("--inputs and --arguments are for a --target that has no spec.")
-        specs = load_specs(request.spec_path)
-        names = select("spec", request.spec or ["*"], specs)
-        if request.target is not None and len(names) > 1:
-            raise UsageError(f"A target needs one spec. Choose with --spec: {', '.join(names)}.")
-        return {name: specs[name] for name in names}
+        specs = load_specs(request.spec_path, request.spec)
+        if request.target is not None and len(specs) > 1:
+            raise UsageError(f"A target needs one spec. Choose with --spec: {', '.join(specs)}.")
+        return specs
 
     def plan(self) -> list[tuple[str, str]]:
         """Each selected spec with each selected check that applies to it."""

@@ -47,6 +47,7 @@ class Declaration:
     gradient: str | Callable[..., Any]
     random: bool
     wide_output: bool
+    rounding_gain: float | Callable[..., float]
     takes_mask: bool | Callable[..., bool]
     causal: bool | Callable[..., bool]
     laws: Mapping[str, str | Sequence[str]]
@@ -65,6 +66,7 @@ def spec(
     gradient: Literal["numeric", "none"] | Callable[..., Any] = "numeric",
     random: bool = False,
     wide_output: bool = False,
+    rounding_gain: float | Callable[..., float] = 1.0,
     takes_mask: bool | Callable[..., bool] = True,
     causal: bool | Callable[..., bool] = False,
     laws: Mapping[str, str | Sequence[str]] | None = None,
@@ -97,6 +99,8 @@ def spec(
             `np.random.default_rng(seed)`, and outputs are compared in distribution. A random
             layer defines `draw_noise` and `recover_noise` instead.
         wide_output: Whether `Float` outputs are at least float32, whatever the inputs are.
+        rounding_gain: How many times larger than the outputs the terms are that cancel on the way,
+            where no change of the inputs shows it. It widens the tolerance in float32 and float64.
         takes_mask: The cases in which the documented `mask` is allowed.
         causal: The cases in which no output depends on later inputs along axis 1.
         laws: For a higher-order spec, the law or laws behind each quoted clause. The basic ones
@@ -120,6 +124,7 @@ def spec(
         gradient=gradient,
         random=random,
         wide_output=wide_output,
+        rounding_gain=rounding_gain,
         takes_mask=takes_mask,
         causal=causal,
         laws=laws or {},

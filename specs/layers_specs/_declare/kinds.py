@@ -24,6 +24,8 @@ class Weight:
         shape: Its shape.
         initializer: The name of a Keras initializer, or a constant.
         trainable: Whether it gets a gradient.
+        regularizer: The name of its Keras regularizer, if it has one.
+        constraint: The name of its Keras constraint, if it has one.
         positive: Whether only positive values make sense, as for a variance.
         per_replica: For state, whether each replica's copy follows its own batches, as Keras's
             batch norm does. Otherwise all copies take the mean of the replicas' updates.
@@ -34,6 +36,8 @@ class Weight:
     initializer: str | float
     _: dataclasses.KW_ONLY
     trainable: bool = True
+    regularizer: str | None = None
+    constraint: str | None = None
     positive: bool = False
     per_replica: bool = False
 

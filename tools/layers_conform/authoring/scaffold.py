@@ -8,7 +8,7 @@ from pathlib import Path
 
 from layers_conform.authoring import templates
 from layers_conform.authoring.skeleton import skeleton
-from layers_conform.errors import SpecError, UsageError, suggest
+from layers_conform.errors import SpecError, UsageError
 from layers_conform.reading.catalogue import load_specs
 
 
@@ -27,10 +27,7 @@ def scaffold(name: str, spec_path: str | None) -> str:
         again = f"layers-conform new {name}{f' {flag}' if spec_path else ''}"
         return f"Wrote {location}. Replace each {templates.PLACEHOLDER}, then run: {again}"
 
-    specs = load_specs(location)
-    if name not in specs:
-        raise UsageError(f"{location} has no spec {name}. {suggest(name, specs)}")
-    spec = specs[name]
+    spec = load_specs(location, [name])[name]
     if templates.PLACEHOLDER in spec.doc.whole.text:
         where = spec.doc.quoted(templates.PLACEHOLDER)
         raise SpecError(where, f"Finish the spec first: replace each {templates.PLACEHOLDER}.")

@@ -9,7 +9,7 @@ from layers_conform.authoring.sync import docstring_literal
 from layers_conform.reading.spec import Spec
 
 _BASES = {"layer": "keras.Layer", "loss": "keras.losses.Loss", "metric": "keras.metrics.Metric"}
-_KEYWORDS = ("name", "shape", "initializer", "trainable")
+_KEYWORDS = ("name", "shape", "initializer", "trainable", "regularizer", "constraint")
 _UNWRITTEN = 'raise NotImplementedError("Write the maths here.")'
 
 

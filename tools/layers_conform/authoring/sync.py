@@ -1,14 +1,13 @@
 """`layers-conform sync`: copies each spec's docstring into its implementation's source."""
 
 import ast
-import inspect
 import io
 import textwrap
 import tokenize
 from collections.abc import Iterable
 from pathlib import Path
 
-from layers_conform.reading.docstrings import DefinitionNode, find_definition
+from layers_conform.reading.docstrings import DefinitionNode, cleaned, find_definition
 from layers_conform.reading.spec import Spec
 from layers_conform.targets import own_target, resolve
 
@@ -18,7 +17,7 @@ def sync(specs: Iterable[Spec], *, write: bool) -> list[str]:
     stale = []
     for spec in specs:
         path, node = find_definition(resolve(own_target(spec)).implementation)
-        if inspect.cleandoc(ast.get_docstring(node, clean=False) or "") != spec.doc.whole.text:
+        if cleaned(ast.get_docstring(node, clean=False) or "") != spec.doc.whole.text:
             stale.append(f"{path}:{node.lineno}: {spec.name}")
             if write:
                 _replace_docstring(path, node, spec.doc.whole.text)

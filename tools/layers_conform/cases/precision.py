@@ -10,7 +10,7 @@ import numpy as np
 from layers_conform.cases.case import Case
 from layers_specs import Array
 
-_PERTURBATIONS = 8
+_LARGER_CHANGES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,21 +72,30 @@ def magnitude(case: Case, expected: Array) -> float:
     return max(largest(expected), min(inputs, 1.0))
 
 
-def perturbed(case: Case, roundoff: float) -> Iterator[Case]:
-    """Yields copies of `case` whose every float is off by a few roundings."""
-    for index in range(_PERTURBATIONS):
-        rng = case.rng(f"perturbation {index // 2}")
-        size = 4 * roundoff * (-1) ** index
+def _perturbed(case: Case, size: float, count: int) -> Iterator[Case]:
+    """Yields copies of `case` whose every float is off by up to `size`, relatively."""
+    for index in range(count):
+        rng, signed = case.rng(f"perturbation {size} {index // 2}"), size * (-1) ** index
         yield case.with_values(
             {
-                key: np.asarray(value * (1 + size * rng.uniform(-1, 1, value.shape)))
+                key: np.asarray(value * (1 + signed * rng.uniform(-1, 1, value.shape)))
                 for key, value in case.pick("float", "weight", "state").items()
             }
         )
 
 
 def sensitivity(case: Case, roundoff: float, quantity: Callable[[Case], Any]) -> float:
-    """How far `quantity` moves when the case's floats are rounded differently."""
+    """How far `quantity` moves when the case's floats are off by a few roundings.
+
+    Larger changes count too, scaled down in proportion. The norm of two close numbers is flat
+    where it stands, yet flips nearby, and every implementation of it feels that.
+    """
     exact = np.asarray(quantity(case), np.float64)
-    moves = [largest(quantity(nearby) - exact) for nearby in perturbed(case, roundoff)]
-    return max((move for move in moves if np.isfinite(move)), default=0.0)
+
+    def move(size: float, count: int) -> float:
+        moves = [largest(quantity(nearby) - exact) for nearby in _perturbed(case, size, count)]
+        return max((each for each in moves if np.isfinite(each)), default=0.0)
+
+    few = 4 * roundoff
+    farther = [size for size in _LARGER_CHANGES if size > 4 * few]
+    return max([move(few, 8), *(min(move(s, 4), 2 * largest(exact)) * few / s for s in farther)])

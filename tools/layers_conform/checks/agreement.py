@@ -140,12 +140,13 @@ def _close(
 ) -> None:
     exact = wanted.dtype.kind != "f" or actual.dtype.kind in "iub"
     scale = magnitude(case, np.where(real, wanted, 0))
-    floor = policy.smallest_step
+    if policy.compute_dtype == policy.wide_dtype:
+        scale *= case.ask(case.spec.declared.rounding_gain)
     trial.close(
         what,
         actual,
         wanted,
-        0.0 if exact else policy.value_roundings * policy.roundoff * scale + floor,
+        0.0 if exact else policy.value_roundings * policy.roundoff * scale + policy.smallest_step,
         conditioning=lambda: 2 * sensitivity(case, policy.roundoff, quantity),
         where=real,
     )

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from layers_conform.cases.case import Case
 from layers_conform.errors import Violation
-from layers_conform.reading.catalogue import LIBRARY_SPECS, is_spec, load_specs, spec_of
+from layers_conform.reading.catalogue import find_definitions, is_spec, spec_of
 from layers_conform.reading.docstrings import Entry
 from layers_conform.reading.examples import Example, shows
 from layers_conform.running import modes
@@ -64,8 +64,8 @@ class _Namespace(dict[str, Any]):
     def __init__(self, trial: Trial, implemented: bool) -> None:
         super().__init__(np=np, tf=tf, keras=keras)
         module = inspect.getmodule(inspect.unwrap(trial.spec.definition))
-        neighbours = [spec_of(value) for value in vars(module).values() if is_spec(value)]
-        self._specs = {**load_specs(LIBRARY_SPECS), **{spec.name: spec for spec in neighbours}}
+        neighbours = {name: value for name, value in vars(module).items() if is_spec(value)}
+        self._specs = {**find_definitions(), **neighbours}
         self._implemented = implemented
         target = trial.target if trial.target.arguments else trial.target.implementation
         self[trial.spec.name] = target if implemented else trial.spec.definition
@@ -75,7 +75,7 @@ class _Namespace(dict[str, Any]):
         tree = ast.parse(source)
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id not in self and node.id in self._specs:
-                spec = self._specs[node.id]
+                spec = spec_of(self._specs[node.id])
                 real = self._implemented and resolve(own_target(spec)).implementation
                 self[node.id] = real or spec.definition
         if len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr):
@@ -121,11 +121,13 @@ def raises(trial: Trial) -> None:
     absent = {name for name, mapped in trial.target.arguments.items() if mapped is None}
     for entry, trigger in trial.spec.triggers():
         trial.clause = entry.clause
+        if absent & set(re.findall(r"(\w+)=", trigger) if isinstance(trigger, str) else trigger):
+            continue
         if isinstance(trigger, str):
             trial.case = trigger
             trial.cases += 1
             _require_refusal(trial, entry, lambda code=trigger: _Namespace(trial, True).run(code))  # type: ignore[misc]
-        elif not absent & set(trigger):
+        else:
             _trigger(trial, entry, trigger)
 
 

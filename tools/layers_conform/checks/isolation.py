@@ -70,7 +70,10 @@ def _ignores_masked_values(trial: Trial, case: Case) -> None:
         mask = case.values[key]
         keys = _sharing_axes(case, key, mask.ndim) if key == "mask" else [carrier]
         disturbed = _disturbed(disturbed, keys, ~mask, "with enormous values at masked positions")
-    _require_no_influence(trial, case, disturbed, None)
+    everywhere = [np.ones(output.shape, bool) for output in evaluate_checked(case).outputs]
+    _require_no_influence(
+        trial, case, disturbed, everywhere if case.spec.self_referential else None
+    )
 
 
 def _ignores_padding(trial: Trial, case: Case) -> None:
@@ -155,8 +158,6 @@ def _require_no_influence(
     run = modes.eager(instance)
     noise = recover_noise(instance, run, evaluate_checked(case).outputs)
     calm, wild = evaluate(case, noise), evaluate(disturbed, noise)
-    if case.spec.self_referential and disturbed.mask is not None and promised is None:
-        promised = [calm.real(index) for index in range(len(calm.outputs))]
     observed = []
     for each in (case, disturbed):
         instance.restore_state()

@@ -75,11 +75,15 @@ def weights(trial: Trial) -> None:
 def _compare_weight(trial: Trial, weight: Weight, variable: keras.Variable) -> None:
     name, value = weight.name, variable.numpy()
     if trial.own:
-        due = name.rpartition("/")[2]
-        trial.require(variable.name == due, f"The weight {name} is named {variable.name}.")
+        trial.require(
+            variable.name == name.rpartition("/")[2], f"The weight {name} is named {variable.name}."
+        )
     trial.require(
         variable.trainable == weight.trainable, f"{name} has trainable={variable.trainable}."
     )
+    for role, module in (("regularizer", keras.regularizers), ("constraint", keras.constraints)):
+        found, due = (module.serialize(module.get(getattr(w, role))) for w in (variable, weight))
+        trial.require(found == due, f"The {role} of {name} is {found}, not {due}.")
     wanted = weight.initializer
     initializer = keras.initializers.get(wanted) if isinstance(wanted, str) else None
     sample = to_numpy(initializer(weight.shape)) if initializer else np.full(weight.shape, wanted)

@@ -18,19 +18,26 @@ from layers_conform.reading.spec import Spec, read_spec
 LIBRARY_SPECS = "layers_specs"
 
 
-def load_specs(spec_path: str | None = None) -> dict[str, Spec]:
-    """Returns the specs under `spec_path` by name, or the library's if there is none."""
-    specs: dict[str, Spec] = {}
+def load_specs(spec_path: str | None = None, patterns: Sequence[str] = ()) -> dict[str, Spec]:
+    """Reads the specs that match `patterns`, by default all, under `spec_path` or the library."""
+    definitions = find_definitions(spec_path)
+    names = select("spec", patterns or ["*"], definitions)
+    return {name: spec_of(definitions[name]) for name in names}
+
+
+def find_definitions(spec_path: str | None = None) -> dict[str, Any]:
+    """Returns what `@spec` marks, by name and as yet unread."""
+    found: dict[str, Any] = {}
     for module in _modules(spec_path or LIBRARY_SPECS):
         for value in vars(module).values():
             if is_spec(value) and value.__module__ == module.__name__:
-                spec = spec_of(value)
-                if specs.setdefault(spec.name, spec) is not spec:
-                    first = specs[spec.name].doc.whole.file
-                    raise SpecError(spec.doc.whole, f"{first} has a {spec.name} too. Rename one.")
-    if not specs:
+                first = found.setdefault(value.__name__, value)
+                if first is not value:
+                    problem = f"{first.__module__} has a {value.__name__} too. Rename one."
+                    raise SpecError(spec_of(value).doc.whole, problem)
+    if not found:
         raise UsageError(f"No spec in {spec_path}. Mark each with `@layers_specs.spec(...)`.")
-    return specs
+    return found
 
 
 def is_spec(value: Any) -> bool:

@@ -75,6 +75,11 @@ def find_definition(definition: Any) -> tuple[Path, DefinitionNode]:
     return path, min(named, key=lambda node: (node.col_offset, -node.lineno))
 
 
+def cleaned(docstring: str) -> str:
+    """Drops the indentation and the trailing spaces, which mean nothing."""
+    return inspect.cleandoc("\n".join(line.rstrip() for line in docstring.split("\n")))
+
+
 def read_docstring(definition: Any) -> Docstring:
     """Parses the docstring of a spec. Whatever cannot be parsed is a `SpecError`."""
     path, node = find_definition(definition)
@@ -82,7 +87,7 @@ def read_docstring(definition: Any) -> Docstring:
     if not raw or not raw.strip():
         raise SpecError(Clause("", str(path), node.lineno), f"Give {node.name} a docstring.")
     blank_lines = raw[: len(raw) - len(raw.lstrip())].count("\n")
-    whole = Clause(inspect.cleandoc(raw), str(path), node.body[0].lineno + blank_lines)
+    whole = Clause(cleaned(raw), str(path), node.body[0].lineno + blank_lines)
     sections = dict(_sections(whole))
 
     def entries(title: str) -> list[Entry]:
@@ -114,7 +119,7 @@ def _sections(whole: Clause) -> Iterator[tuple[str, Clause]]:
         where = Clause(line, whole.file, whole.line + index)
         if line.strip().removesuffix(":") in _BINDING and not _TITLE.fullmatch(line):
             raise SpecError(where, f"Write '{line.strip(': ')}:', level with the summary.")
-        if not (title := _TITLE.fullmatch(line)) or (index and lines[index - 1][:1].strip()):
+        if not (title := _TITLE.fullmatch(line)) or (index and lines[index - 1]):
             if title and title[1] in _BINDING:
                 raise SpecError(where, f"Put a blank line before '{line}'.")
             continue

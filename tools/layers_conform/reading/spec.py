@@ -226,6 +226,7 @@ def _check_rules(spec: Spec) -> None:
         for rule in (
             *(rule for rules in rule_sets for rule in rules.values()),
             *declared.ensures.values(),
+            declared.rounding_gain,
             declared.takes_mask,
             declared.causal,
         )

@@ -14,7 +14,6 @@ from layers_conform.running.instance import (
     Observed,
     Run,
     Tensors,
-    to_numpy,
     weighted_sum,
 )
 from layers_specs import Array
@@ -67,6 +66,9 @@ class _Trainee(keras.Model):
             variable.assign(tf.cast(output, variable.dtype))
         return tf.cast(weighted_sum(outputs, cotangents), tf.float32)[None]
 
+    def compute_loss(self, x: Any, y: Any, y_pred: Any, *args: Any, **kwargs: Any) -> Any:
+        return y_pred[0]  # Without the weights' regularizers.
+
 
 class _Recorder(keras.optimizers.SGD):
     """An optimizer that leaves the weights alone and keeps their gradients."""
@@ -74,13 +76,15 @@ class _Recorder(keras.optimizers.SGD):
     def build(self, variables: list[Any]) -> None:
         super().build(variables)
         self.positions = {id(variable): index for index, variable in enumerate(variables)}
-        self.gradients = [self.add_variable_from_reference(v, "gradient") for v in variables]
+        self.kept = [self.add_variable_from_reference(v, "gradient") for v in variables]
 
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        self.gradients[self._get_variable_index(variable)].assign(tf.convert_to_tensor(gradient))
+    def apply(self, grads: list[Any], trainable_variables: list[Any]) -> None:
+        for gradient, variable in zip(grads, trainable_variables, strict=True):
+            if gradient is not None:
+                self.gradient(variable).assign(tf.convert_to_tensor(gradient))
 
-    def gradient(self, variable: Any) -> Array:
-        return to_numpy(self.gradients[self.positions[id(variable)]].value)
+    def gradient(self, variable: Any) -> Any:
+        return self.kept[self.positions[id(variable)]]
 
 
 def fit(instance: Instance) -> Run:
@@ -95,7 +99,7 @@ def fit(instance: Instance) -> Run:
         instance.restore_state()
         given = cotangents or [np.zeros(output.shape) for output in rehearsal.outputs]
         model, optimizer = _Trainee(instance, rehearsal.outputs), _Recorder(name="recorder")
-        model.compile(optimizer, loss=lambda _, total: total, jit_compile=False)
+        model.compile(optimizer, jit_compile=False)
         optimizer.build(model.trainable_variables)
         batch = tf.nest.map_structure(
             lambda t: tf.constant(t)[None], (instance.tensors(values), tuple(given))
@@ -108,7 +112,7 @@ def fit(instance: Instance) -> Run:
             outputs=[variable.numpy().astype(like.dtype) for variable, like in outputs],
             mask=rehearsal.mask,
             state=instance.state(),
-            gradients={key: optimizer.gradient(variable) for key, variable in sources.items()},
+            gradients={key: optimizer.gradient(v).numpy() for key, v in sources.items()},
         )
 
     return run

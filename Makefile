@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/.installed
+
+.PHONY: conform test lint test-install mutate
+
+# Checks the library against its specs. Try FLAGS=--profile=full.
+conform: $(VENV)
+	$(BIN)/layers-conform $(FLAGS)
+
+test: $(VENV)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(FLAGS)
+
+lint: $(VENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=specs:tools $(BIN)/lint-imports
+	$(BIN)/layers-conform sync --check
+
+# Installs a wheel of the last commit, or with FROM=git that commit's URL, and runs it elsewhere.
+test-install: $(VENV)
+	PYTHON=$(abspath $(BIN))/python tools/test_install.sh $(FROM)
+
+mutate: $(VENV)
+	PYTHONPATH=tools $(BIN)/python -m mutation $(FLAGS)
+
+$(VENV): requirements-dev.txt pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check \
+		--requirement requirements-dev.txt --editable '.[examples,litert]'
+	touch $@

@@ -1,0 +1,73 @@
+"""Specs of the kinds that the library's core lacks, written as a user would write them."""
+
+import numpy as np
+
+from layers_specs import Layer, Result, Weight, choice, spec
+
+
+@spec(target="plain_layers:RunningMean", causal=True, cases={"time": choice(1, 3, 6)})
+class RunningMean(Layer):
+    """Averages each step with all the real steps before it.
+
+    Call arguments:
+        inputs: `Float[batch time depth]`.
+        mask: `Bool[batch time]`. Masked steps are left out.
+
+    Returns:
+        `Float[batch time depth]`.
+    """
+
+    def call(self, inputs, mask):
+        real = np.ones(inputs.shape[:2], bool) if mask is None else mask
+        outputs = np.zeros_like(inputs)
+        for example, step in zip(*np.nonzero(real), strict=True):
+            outputs[example, step] = inputs[example, : step + 1][real[example, : step + 1]].mean(0)
+        return outputs
+
+
+@spec(target="plain_layers:Center", cases={"momentum": choice(0.9, 0.25)})
+class Center(Layer):
+    """Subtracts the batch's mean in training, and its moving average at inference.
+
+    Args:
+        momentum: The share of the moving average that one training call keeps.
+
+    Call arguments:
+        inputs: `Float[batch depth]`.
+        training: Whether to use and record the batch's mean.
+
+    Returns:
+        `Float[batch depth]`.
+    """
+
+    momentum: float = 0.9
+
+    def weights(self, input_shape):
+        return [Weight("average", input_shape[1:], "zeros", trainable=False)]
+
+    def call(self, inputs, weights, training):
+        if not training:
+            return inputs - weights["average"]
+        average = self.momentum * weights["average"] + (1 - self.momentum) * inputs.mean(0)
+        return Result(inputs - inputs.mean(0), state={"average": average})
+
+
+@spec(target="plain_layers:two_layer_loss")
+def two_layer_loss(x, w1, b1, w2, b2, t):
+    """The squared error of a network with one linear hidden layer.
+
+    `sum((sigmoid((x w1 + b1) w2 + b2) - t)^2) / 2`
+
+    Args:
+        x: `Float[batch depth]`.
+        w1: `Float[depth hidden]`.
+        b1: `Float[hidden]`.
+        w2: `Float[hidden 1]`.
+        b2: `Float[1]`.
+        t: `Float[batch 1]`.
+
+    Returns:
+        `Float[]`.
+    """
+    y = 1 / (1 + np.exp(-((x @ w1 + b1) @ w2 + b2)))
+    return np.sum((y - t) ** 2) / 2

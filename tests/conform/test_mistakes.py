@@ -1,0 +1,33 @@
+"""The judge fails each wrong implementation by the right check, and passes plain correct ones."""
+
+import plain_layers
+import pytest
+from wrong_layers import MISTAKES
+
+from layers_conform import conformance_test
+from layers_conform.checks import CHECKS
+
+test_plain_layer_norm = conformance_test("LayerNorm", plain_layers.LayerNorm)
+test_plain_shake_shake = conformance_test(
+    "ShakeShake", plain_layers.ShakeShake, checks="reference,gradients,randomness,replicas"
+)
+test_plain_samples = conformance_test("RunningMean,Center", spec_path="sample_specs")
+
+
+@pytest.mark.parametrize(
+    ("target", "spec", "check", "saying"), MISTAKES, ids=[m[0].__name__ for m in MISTAKES]
+)
+def test_mistake_is_caught(judge, target, spec, check, saying):
+    result = judge(spec, check, target)
+    assert result.status == "failed"
+    assert saying in result.message
+
+
+def test_every_check_catches_a_mistake():
+    assert {check for _, _, check, _ in MISTAKES} == set(CHECKS)
+
+
+@pytest.mark.parametrize("check", [check for check in CHECKS if check not in ("reference", "laws")])
+def test_check_catches_what_comparing_values_misses(judge, check):
+    mistakes = [(spec, target) for target, spec, catcher, _ in MISTAKES if catcher == check]
+    assert any(judge(s, "reference", t, profile="quick").status == "passed" for s, t in mistakes)
