@@ -6,11 +6,6 @@ import keras
 import tensorflow as tf
 
 
-def is_symbolic(*values: Any) -> bool:
-    """Returns whether any of `values` belongs to a functional model that is being defined."""
-    return any(isinstance(value, keras.KerasTensor) for value in values)
-
-
 def float_dtype(dtype: Any) -> tf.DType:
     """Returns `dtype` if it is floating point, and Keras's default float otherwise."""
     dtype = tf.as_dtype(dtype)

@@ -8,27 +8,92 @@ import numpy as np
 import tensorflow as tf
 
 from layers_lib import _arguments, _tensors
+from layers_lib._symbolic import accepts_keras_tensors
 from layers_lib.normalization._standardize import standardize
 
 Axis = int | Sequence[int]
 
 
+@accepts_keras_tensors
 def layer_norm(
     x: Any, gamma: Any = None, beta: Any = None, *, axis: Axis = -1, epsilon: float = 1e-6
 ) -> Any:
-    """Normalizes `x` to zero mean and unit variance along `axis`."""
+    """Normalizes `x` to zero mean and unit variance along `axis`.
+
+    `y = (x - mean) / sqrt(variance + epsilon) * gamma + beta`
+
+    The variance is the biased one. Statistics are computed in at least float32, and in float32
+    the result is within 1e-3 at a mean of 1e6 and unit spread. A variance that overflows gives NaN.
+
+    Args:
+        x: `Float[*dims]`. The values to normalize.
+        gamma: `Float[*normalized]`. The scale: one entry for each position along `axis`, with
+            the axes in ascending order. `None` means 1.
+        beta: `Float[*normalized]`. The offset. `None` means 0.
+        axis: The axis or axes that share a mean and a variance.
+        epsilon: Added to the variance. Keras's default is 1e-3.
+
+    Returns:
+        `Float[*dims]`, in the dtype of `x`.
+
+    Raises:
+        ValueError: If `epsilon` is negative or not finite.
+        ValueError: If `axis` is empty, repeats an axis or names one that `x` does not have.
+        ValueError: If `gamma` or `beta` does not have the shape of the normalized axes.
+
+    Examples:
+        >>> layer_norm([[1.0, 3.0]])
+        [[-1.000, 1.000]]
+        >>> layer_norm([[1.0, 3.0]], gamma=[2.0, 2.0], beta=[0.0, 10.0])
+        [[-2.000, 12.000]]
+        >>> layer_norm(np.array([[1, 3], [2, 7]]), axis=0.0, epsilon=0)
+        [[-1.000000, -1.000000], [1.000000, 1.000000]]
+
+    References:
+        Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.
+    """
     axis = _checked_axis(axis)
     epsilon = _arguments.real_number("epsilon", epsilon, minimum=0)
-    if _tensors.is_symbolic(x, gamma, beta):
-        gamma, beta = (np.array(w) if isinstance(w, list | tuple) else w for w in (gamma, beta))
-        return LayerNormOperation(axis, epsilon)(x, gamma, beta)
     x = _tensors.as_tensor(x)
     return _normalize(x, gamma, beta, axis, epsilon, _tensors.float_dtype(x.dtype))
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
 class LayerNorm(keras.layers.Layer):
-    """Normalizes each example to zero mean and unit variance, then scales and shifts it."""
+    """Normalizes each example to zero mean and unit variance, then scales and shifts it.
+
+    `y = (x - mean) / sqrt(variance + epsilon) * gamma + beta`
+
+    Statistics are computed in at least float32, from the inputs as they arrive, and in float32
+    the result is within 1e-3 at a mean of 1e6 and unit spread. The weights, `gamma` (ones) then
+    `beta` (zeros), are interchangeable with those of `keras.layers.LayerNormalization`.
+
+    Args:
+        axis: The axis or axes that share a mean and a variance. Their sizes must be known.
+        epsilon: Added to the variance. Keras's default is 1e-3.
+        center: Whether to add `beta`.
+        scale: Whether to multiply by `gamma`.
+
+    Call arguments:
+        inputs: `Float[batch *positions depth]`.
+        mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask
+            is passed on.
+
+    Returns:
+        `Float[batch *positions depth]`, in the layer's compute dtype.
+
+    Raises:
+        ValueError: If `epsilon` is negative or not finite.
+        ValueError: If `axis` is empty, repeats an axis or names one that the inputs do not have.
+        ValueError: If `center` or `scale` is neither true nor false.
+
+    Examples:
+        >>> LayerNorm()(np.array([[1.0, 3.0], [10.0, -10.0]]))
+        [[-1.000, 1.000], [1.000, -1.000]]
+
+    References:
+        Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.
+    """
 
     def __init__(
         self,
@@ -80,26 +145,6 @@ class LayerNorm(keras.layers.Layer):
         }
 
 
-@keras.saving.register_keras_serializable(package="layers_lib", name="layer_norm")
-class LayerNormOperation(keras.Operation):
-    """The node that `layer_norm` leaves in a functional model."""
-
-    def __init__(self, axis: Axis, epsilon: float, name: str | None = None) -> None:
-        super().__init__(name=name)
-        self.axis = _checked_axis(axis)
-        self.epsilon = epsilon
-
-    def call(self, x: Any, gamma: Any, beta: Any) -> Any:
-        return layer_norm(x, gamma, beta, axis=self.axis, epsilon=self.epsilon)
-
-    def compute_output_spec(self, x: Any, gamma: Any, beta: Any) -> keras.KerasTensor:
-        _checked_axes(self.axis, x.shape, gamma, beta)
-        return keras.KerasTensor(x.shape, _tensors.float_dtype(x.dtype).name)
-
-    def get_config(self) -> dict[str, Any]:
-        return {"name": self.name, "axis": self.axis, "epsilon": self.epsilon}
-
-
 def _normalize(
     x: Any, gamma: Any, beta: Any, axis: Axis, epsilon: float, dtype: tf.DType, mask: Any = None
 ) -> Any:
@@ -111,6 +156,11 @@ def _normalize(
     wide = _tensors.wide_dtype(_tensors.float_dtype(x.dtype), dtype)
     gamma, beta = (None if w is None else _tensors.as_tensor(w, wide) for w in (gamma, beta))
     axes = _checked_axes(axis, x.shape, gamma, beta)
+    for weight in (gamma, beta):
+        if weight is not None and not all(x.shape[one] for one in axes):
+            # Or an axis of unknown size that turned out to be 1 would broadcast.
+            sizes = dict(zip(axes, weight.shape, strict=True))
+            x = tf.ensure_shape(x, [sizes.get(one) for one in range(x.shape.rank)])
     if mask is not None:
         mask = _tensors.as_tensor(mask, tf.bool)
         # A mask that is constant along `axes` keeps or drops whole groups: no statistic changes.

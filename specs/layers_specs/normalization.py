@@ -47,7 +47,13 @@ def _around_a_million(rng: np.random.Generator, shape: Shape) -> Array:
 
 
 _BAD_EPSILONS = [{"epsilon": -1e-6}, {"epsilon": float("nan")}]
-_BAD_AXES = [{"axis": 7}, {"axis": -8}, {"axis": (-1, -1)}, {"axis": ()}, {"axis": 0.5}]
+_BAD_AXES: list[dict[str, Any]] = [
+    {"axis": 7},
+    {"axis": -8},
+    {"axis": (-1, -1)},
+    {"axis": ()},
+    {"axis": 0.5},
+]
 
 
 @spec(
@@ -59,7 +65,10 @@ _BAD_AXES = [{"axis": 7}, {"axis": -8}, {"axis": (-1, -1)}, {"axis": ()}, {"axis
     },
     raises={
         "`epsilon` is negative": _BAD_EPSILONS,
-        "`axis` is empty": _BAD_AXES,
+        "`axis` is empty": [
+            *_BAD_AXES,
+            *({"dims": (2, 3), "axis": axis, "normalized": (3,)} for axis in [2, -3, (1, -1)]),
+        ],
         "`gamma` or `beta`": [
             {"dims": (2, 3), "axis": -1, "gamma": np.ones(1)},
             {"dims": (2, 3), "axis": -1, "beta": np.ones((2, 3))},
@@ -84,7 +93,7 @@ def layer_norm(
     `y = (x - mean) / sqrt(variance + epsilon) * gamma + beta`
 
     The variance is the biased one. Statistics are computed in at least float32, and in float32
-    the result is within 1e-3 at a mean of 1e6 and unit spread.
+    the result is within 1e-3 at a mean of 1e6 and unit spread. A variance that overflows gives NaN.
 
     Args:
         x: `Float[*dims]`. The values to normalize.
@@ -107,6 +116,8 @@ def layer_norm(
         [[-1.000, 1.000]]
         >>> layer_norm([[1.0, 3.0]], gamma=[2.0, 2.0], beta=[0.0, 10.0])
         [[-2.000, 12.000]]
+        >>> layer_norm(np.array([[1, 3], [2, 7]]), axis=0.0, epsilon=0)
+        [[-1.000000, -1.000000], [1.000000, 1.000000]]
 
     References:
         Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.
@@ -121,7 +132,11 @@ def layer_norm(
         "center": choice(True, False),
         "scale": choice(True, False),
     },
-    raises={"`epsilon` is negative": _BAD_EPSILONS, "`axis` is empty": _BAD_AXES},
+    raises={
+        "`epsilon` is negative": _BAD_EPSILONS,
+        "`axis` is empty": _BAD_AXES,
+        "`center` or `scale`": [{"center": "false"}, {"scale": None}],
+    },
     hard={
         "within 1e-3 at a mean of 1e6": Hard(
             {"depth": choice(64, 768), "axis": -1, "inputs": _around_a_million}, atol=1e-3
@@ -154,6 +169,7 @@ class LayerNorm(Layer):
     Raises:
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `axis` is empty, repeats an axis or names one that the inputs do not have.
+        ValueError: If `center` or `scale` is neither true nor false.
 
     Examples:
         >>> LayerNorm()(np.array([[1.0, 3.0], [10.0, -10.0]]))

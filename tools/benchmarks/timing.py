@@ -66,7 +66,8 @@ def forward_and_backward(
         return [output, *tape.gradient(output, floats + weights, cotangent)]
 
     arguments = [cotangent, *tensors]
-    traced = tf.function(step, [signature(x) for x in arguments], jit_compile=jit_compile)
+    function = tf.function(step, jit_compile=jit_compile)
+    traced = function.get_concrete_function(*map(signature, arguments))
     return lambda: traced(*arguments)
 
 
