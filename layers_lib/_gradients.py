@@ -23,19 +23,9 @@ def with_derived_gradient(
             TensorFlow never differentiates either, so they may share whatever they like.
         *inputs: Float tensors: all that the result should be differentiable in.
     """
-    if not _private.is_recorded(inputs):
+    # Forward mode differentiates a custom gradient with tapes disabled, so it gets `plain` too.
+    if not _private.is_recorded(inputs) or _private.has_tangent(inputs):
         return plain(*inputs)
-
-    def second_order(cotangents: Sequence[Any], *sources: Any) -> Sequence[Any]:
-        # Copies, in case one tensor was passed twice.
-        d_output, *arguments = sources = tuple(tf.identity(source) for source in sources)
-        with tf.GradientTape(watch_accessed_variables=False) as outer:
-            outer.watch(sources)
-            with tf.GradientTape(watch_accessed_variables=False) as inner:
-                inner.watch(arguments)
-                output = plain(*arguments)
-            gradients = inner.gradient(output, arguments, d_output)
-        return outer.gradient(gradients, sources, list(cotangents), unconnected_gradients="zero")
 
     @tf.custom_gradient
     def forward(*inputs: Any) -> tuple[Any, Backward]:
@@ -43,11 +33,35 @@ def with_derived_gradient(
             output, derived = tuned(*inputs)
 
         @tf.custom_gradient
-        def backward(d_output: Any, *inputs: Any) -> tuple[Sequence[Any], Callable[..., Any]]:
+        def derived_backward(*sources: Any) -> tuple[Sequence[Any], Callable[..., Any]]:
             with _private.stop_recording():
-                gradients = derived(d_output)
-            return gradients, lambda *cotangents: second_order(cotangents, d_output, *inputs)
+                gradients = derived(sources[0])
+            return gradients, lambda *cotangents: _second_order(plain, sources, cotangents)
 
-        return output, lambda d_output: backward(tf.convert_to_tensor(d_output), *inputs)
+        def backward(d_output: Any) -> Sequence[Any]:
+            d_output = tf.convert_to_tensor(d_output)
+            if _private.has_tangent([d_output]):
+                return _first_order(plain, d_output, *inputs)
+            return derived_backward(d_output, *inputs)
+
+        return output, backward
 
     return forward(*inputs)
+
+
+def _first_order(plain: Callable[..., Any], d_output: Any, *inputs: Any) -> Sequence[Any]:
+    copies = [tf.identity(x) for x in inputs]  # In case one tensor was passed twice.
+    with tf.GradientTape() as tape:
+        tape.watch(copies)
+        output = plain(*copies)
+    return tape.gradient(output, copies, d_output)
+
+
+def _second_order(
+    plain: Callable[..., Any], sources: Sequence[Any], cotangents: Sequence[Any]
+) -> Sequence[Any]:
+    copies = [tf.identity(x) for x in sources]
+    with tf.GradientTape() as tape:
+        tape.watch(copies)
+        gradients = _first_order(plain, *copies)
+    return tape.gradient(gradients, copies, list(cotangents), unconnected_gradients="zero")

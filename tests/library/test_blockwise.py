@@ -73,6 +73,19 @@ def calls_xla(function):
     return any("_XlaMustCompile" in each and each["_XlaMustCompile"].b for each in attributes)
 
 
+def test_the_private_api_that_chooses_a_path():
+    x, other = tf.ones(2), tf.ones(2)
+    with tf.GradientTape() as tape, tf.autodiff.ForwardAccumulator(other, other):
+        tape.watch(x)
+        with _private.stop_recording():
+            hidden = 2 * x
+        assert [_private.is_recorded([t]) for t in (2 * x, hidden, other)] == [True, False, False]
+        assert [_private.has_tangent([t]) for t in (x, 2 * other)] == [False, True]
+    for jit_compile in (False, True):
+        probe = tf.function(lambda: _private.in_xla_context(), jit_compile=jit_compile)
+        assert bool(probe()) is jit_compile
+
+
 def test_blocks_and_remainder_are_joined_in_order_and_summed():
     def function(x, scale):
         return [x * scale], [tf.reduce_sum(x, 0)]
@@ -136,6 +149,23 @@ def test_hessian_vector_products_in_forward_mode(function):
             loss = tf.sin(function(x))
         gradient = tape.gradient(loss, x)
     assert_all_close([accumulator.jvp(gradient)], [second])
+
+
+def test_a_tangent_that_enters_after_the_layer():
+    x, factor = rows(3), tf.constant(2.0, tf.float64)
+    with tf.autodiff.ForwardAccumulator(factor, factor) as accumulator:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = factor * tf.sin(layer_norm(x))
+        gradient = tape.gradient(loss, x)
+    assert_all_close([accumulator.jvp(gradient)], [2 * by_autodiff(layer_norm, x)[1]])
+
+
+def test_one_tensor_as_input_and_weight():
+    def function(x):
+        return ll.layer_norm(x, x, x)
+
+    assert_all_close(two_orders(function, rows(1)[0]), by_autodiff(function, rows(1)[0]))
 
 
 @FUNCTIONS
