@@ -112,6 +112,8 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
             "ConvBlock(1, kernel_sizes=[3], strides=2)(np.ones((1, 2, 1)), mask=np.ones((1, 2)))",
         ],
     },
+    # Keras's batch norm scales `x` and the mean apart, by up to 1 / sqrt(epsilon), then subtracts.
+    rounding_gain=lambda norm: 1e-3**-0.5 if norm == "batch" else 1.0,
     takes_mask=keeps_alignment,
     causal=lambda rank, strides, padding, norm: (
         steps_causally(rank, strides, padding) and norm != "batch"

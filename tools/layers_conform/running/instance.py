@@ -131,10 +131,8 @@ class Instance:
         }
 
     def _typed(self, key: str, value: Array) -> Array:
-        role = self.case.slots[key].role
-        if role == "float":
-            return value.astype(self.policy.numpy_dtype)
-        return value.astype(self.policy.wide_dtype) if value.dtype == np.float64 else value
+        is_float = self.case.slots[key].role == "float"
+        return value.astype(self.policy.numpy_dtype) if is_float else value
 
     def call(self, arguments: Mapping[str, Any], **extra: Any) -> Any:
         """Calls a function or a layer with its tensor arguments, the first by position."""

@@ -1,0 +1,115 @@
+"""What holds for every public name. The cases come from the specs, so a new layer is covered."""
+
+import inspect
+import os
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+
+import layers_lib as ll
+from layers_conform.cases.drawing import cases
+from layers_conform.cases.reference import evaluate
+from layers_conform.cases.search import Search
+from layers_conform.reading.catalogue import load_specs
+from layers_conform.running.instance import Instance
+from layers_conform.targets import Adapter
+
+SPECS = load_specs()
+LAYERS = [name for name, spec in SPECS.items() if spec.kind == "layer"]
+FUNCTIONS = [name for name, s in SPECS.items() if s.kind == "function" and s.tensors]
+
+
+def an_instance(name):
+    spec = SPECS[name]
+    rules = {"training": False, "mask": None} if spec.kind == "layer" else {}
+    (case,) = Search(cases(spec, rules, seed=0), seed=0, size=20).varied(1, lambda _: True)
+    return Instance(Adapter(getattr(ll, name)), case)
+
+
+def functional_model(instance):
+    inputs = {
+        k: keras.Input(t.shape[1:], dtype=t.dtype.name) for k, t in instance.tensors().items()
+    }
+    model = keras.Model(list(inputs.values()), instance.call(instance.case.arguments(inputs)))
+    instance.adopt(instance.object)
+    instance.load()
+    return model
+
+
+def test_every_public_name_has_a_spec_and_every_spec_a_name():
+    assert sorted(ll.__all__) == sorted(SPECS)
+    public = {n for n, v in vars(ll).items() if not n.startswith("_") and not inspect.ismodule(v)}
+    assert public == set(ll.__all__)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_take_keras_tensors_arrays_and_lists(name):
+    instance = an_instance(name)
+    if "seed" in instance.options:
+        instance.options["seed"] = 1
+    arguments, tensors = instance.case.arguments, instance.tensors()
+    expected = instance.call(arguments(tensors))
+    arrays = {key: tensor.numpy() for key, tensor in tensors.items()}
+    symbols = {k: keras.Input(batch_shape=a.shape, dtype=a.dtype.name) for k, a in arrays.items()}
+    model = keras.Model(list(symbols.values()), instance.call(arguments(symbols)))
+    for found in (
+        instance.call(arguments(arrays)),
+        instance.call(arguments({key: array.tolist() for key, array in arrays.items()})),
+        model(list(tensors.values())),
+    ):
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+
+
+LOAD = """
+import pathlib, sys
+import keras, numpy as np
+import layers_lib
+
+for path in pathlib.Path(sys.argv[1]).glob("*.keras"):
+    model = keras.saving.load_model(path)
+    inputs = list(np.load(path.with_suffix(".npz")).values())
+    if path.stem == "scored":
+        outputs = model.evaluate(*inputs, verbose=0)
+    else:
+        outputs = model(inputs if len(inputs) > 1 else inputs[0])
+    np.save(path.with_suffix(".npy"), outputs)
+"""
+
+
+def test_saved_models_load_in_a_new_process(tmp_path):
+    expected = {}
+    for name in LAYERS:
+        instance = an_instance(name)
+        functional_model(instance).save(tmp_path / f"{name}.keras")
+        np.savez(tmp_path / name, *instance.tensors().values())
+        expected[name] = evaluate(instance.case).outputs[0]
+
+    scored = keras.Sequential([keras.Input((2,)), keras.layers.Dense(6)])
+    scored.compile(loss=ll.DiscretizedMixLogisticLoss(levels=8), metrics=[ll.BitsPerDim(levels=8)])
+    batch = np.random.normal(size=(5, 2)), np.arange(5)[:, None]
+    scored.save(tmp_path / "scored.keras")
+    np.savez(tmp_path / "scored", *batch)
+    expected["scored"] = scored.evaluate(*batch, verbose=0)
+
+    run = subprocess.run([sys.executable, "-c", LOAD, tmp_path], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    for name, outputs in expected.items():
+        found = np.load(tmp_path / f"{name}.npy")
+        np.testing.assert_allclose(found, outputs, rtol=1e-3, atol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_another_backend_is_refused_in_one_sentence(backend):
+    run = subprocess.run(
+        [sys.executable, "-c", "import layers_lib"],
+        env={**os.environ, "KERAS_BACKEND": backend},
+        capture_output=True,
+        text=True,
+    )
+    assert run.stderr.splitlines()[-1] == (
+        f"ImportError: layers_lib needs Keras's TensorFlow backend, but {backend!r} is selected: "
+        "set KERAS_BACKEND=tensorflow before importing Keras."
+    )

@@ -1,0 +1,122 @@
+"""Mutates the five core families, and judges each mutant by conformance alone.
+
+A survivor that cannot change behaviour goes into equivalent.toml, with the reason. The run fails
+if conformance catches less than 95% of the rest.
+"""
+
+import collections
+import dataclasses
+import hashlib
+import multiprocessing.connection
+import os
+import time
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from absl import app, flags
+
+from mutation.judging import LIBRARY, Baseline, Forked, Task, baseline, first_failure, preload
+from mutation.mutants import Mutant, mutants_of
+
+_REQUIRED_SHARE = 0.95
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """Some source files, as globs under the library, and the specs that they implement."""
+
+    files: tuple[str, ...]
+    specs: tuple[str, ...]
+
+
+FAMILIES = {
+    "normalization": Family(
+        ("normalization/*.py", "_blockwise.py", "_gradients.py"), ("layer_norm", "LayerNorm")
+    ),
+    "convolution": Family(("convolution/*.py",), ("Conv", "ConvBlock")),
+    "shake_shake": Family(("regularization.py", "_random.py"), ("ShakeShake",)),
+    "logistic": Family(
+        ("losses/logistic/*.py", "losses/_weighting.py"), ("*ogistic*", "BitsPerDim")
+    ),
+    "recomputation": Family(
+        tuple(
+            f"memory/_{name}.py"
+            for name in ("activity", "function", "gradients", "recording", "state", "wrapper")
+        ),
+        ("recompute_grad", "Recompute"),
+    ),
+}
+
+_FAMILIES = flags.DEFINE_list("families", list(FAMILIES), "The families to mutate.")
+_SAMPLE = flags.DEFINE_float("sample", 1.0, "The share of the mutants to judge.", 0, 1)
+_SEED = flags.DEFINE_integer("seed", 0, "Chooses the sample.")
+_ONLY = flags.DEFINE_list("only", [], "Judge just the mutants with these identities.")
+_CHECKS = flags.DEFINE_list("checks", [], "Use only these checks, for a quick first look.")
+_JOBS = flags.DEFINE_integer("jobs", os.cpu_count() or 1, "Mutants to judge at once.", 1)
+
+
+def _is_sampled(mutant: Mutant) -> bool:
+    """Decides by hash, so that a sample keeps its members when other code changes."""
+    if _ONLY.value:
+        return mutant.identity in _ONLY.value
+    digest = hashlib.sha256(f"{_SEED.value} {mutant.identity}".encode()).digest()
+    return bool(int.from_bytes(digest[:4]) < _SAMPLE.value * 2**32)
+
+
+def _tasks(mutant: Mutant, baselines: Sequence[Baseline]) -> list[Task]:
+    """The checks that call the mutated function, cheapest first."""
+    reaching = [each for each in baselines if mutant.function in each.functions]
+    return [each.task for each in sorted(reaching, key=lambda each: each.seconds)]
+
+
+def _judged(mutants: Sequence[Mutant], family: Family) -> Iterator[tuple[Mutant, str | None]]:
+    """Yields each mutant with what caught it. A crash or a hang counts, as it would in a run."""
+    baselines = Forked(baseline, family.specs, tuple(_CHECKS.value)).result(wait=True)
+    limit = 60 + 5 * sum(each.seconds for each in baselines)
+    waiting = collections.deque(mutants)
+    running: dict[Forked, tuple[Mutant, float]] = {}
+    while waiting or running:
+        while waiting and len(running) < _JOBS.value:
+            mutant = waiting.popleft()
+            child = Forked(first_failure, mutant, _tasks(mutant, baselines))
+            running[child] = mutant, time.monotonic() + limit
+        ready = multiprocessing.connection.wait([child.connection for child in running], 1)
+        for child, (mutant, deadline) in list(running.items()):
+            if child.connection in ready or time.monotonic() > deadline:
+                del running[child]
+                yield mutant, child.result(lost="a crash or a hang")
+
+
+def main(_: list[str]) -> int:
+    equivalent = tomllib.loads(Path(__file__).with_name("equivalent.toml").read_text("utf-8"))
+    preload()
+    counts: dict[str, collections.Counter[str]] = {}
+    for name in _FAMILIES.value:
+        paths = [path for glob in FAMILIES[name].files for path in sorted(LIBRARY.glob(glob))]
+        mutants = [mutant for path in paths for mutant in mutants_of(path)]
+        sample = [mutant for mutant in mutants if _is_sampled(mutant)]
+        judged = [mutant for mutant in sample if mutant.identity not in equivalent]
+        counts[name] = collections.Counter(
+            mutants=len(mutants), sampled=len(sample), equivalent=len(sample) - len(judged)
+        )
+        for mutant, catcher in _judged(judged, FAMILIES[name]) if judged else ():
+            counts[name]["caught" if catcher else "survived"] += 1
+            where = f"{mutant.identity} {mutant.path}:{mutant.line}"
+            if catcher:
+                print(f"caught   {where} by {catcher}", flush=True)
+            else:
+                print(f"SURVIVED {where}\n  - {mutant.before}\n  + {mutant.after}", flush=True)
+
+    total = sum(counts.values(), collections.Counter[str]())
+    columns = ("mutants", "sampled", "equivalent", "caught", "survived")
+    print(f"\n| family | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+    for name, count in {**counts, "all": total}.items():
+        print(f"| {name} | {' | '.join(str(count[column]) for column in columns)} |")
+    share = total["caught"] / max(total["caught"] + total["survived"], 1)
+    print(f"\nConformance caught {share:.1%} of the mutants that change behaviour.")
+    return int(share < _REQUIRED_SHARE)
+
+
+if __name__ == "__main__":
+    app.run(main)
