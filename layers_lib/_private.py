@@ -12,7 +12,7 @@ from keras.src.backend.common import global_state, masking, variables
 from keras.src.layers.layer import CallSpec
 from keras.src.models.functional import Functional
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.ops import control_flow_util, handle_data_util
 
@@ -35,11 +35,6 @@ def mark_lower_is_better(metric: Any) -> None:
 
 
 # Keras: the state of a call in progress.
-
-
-def stateless_scope() -> Any:
-    """Returns the innermost `keras.StatelessScope`, or `None`."""
-    return global_state.get_global_attribute("stateless_scope")
 
 
 def in_symbolic_scope() -> bool:
@@ -191,6 +186,11 @@ def is_recorded(tensors: Sequence[Any]) -> bool:
 def is_differentiated(tensor: Any) -> bool:
     """Whether a tape or a forward accumulator watches `tensor`."""
     return bool(pywrap_tfe.TFE_Py_TapeSetPossibleGradientTypes([tensor]))
+
+
+def has_tangent(tensors: Sequence[Any]) -> bool:
+    """Whether a `tf.autodiff.ForwardAccumulator` watches any of `tensors`."""
+    return bool(forwardprop_util.pack_tangents(list(tensors)).tangents)
 
 
 def any_tape() -> bool:

@@ -39,8 +39,9 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     `fn` runs again when its gradient is needed, from the weights, seeds, masks and `training`
     of the first run. So it gives the same values and the same gradients as `fn`, of any order,
-    with dropout, batch norm, `add_loss` and tensors that `fn` closes over. State is updated once.
-    Sparse gradients stay sparse. Arguments and outputs may be nested and hold anything.
+    with dropout, batch norm, spectral norm, `add_loss` and tensors that `fn` closes over, under
+    mixed precision and on replicas. State is updated once. Sparse gradients stay sparse. Arguments
+    and outputs may be nested and hold anything. Forward-mode differentiation is not supported.
 
     The promise covers an `fn` that depends only on tensors, arguments and variables, and whose
     tensors leave only as outputs, assignments or losses. Python state that changes between the

@@ -13,6 +13,7 @@ from layers_lib.memory._function import call_recomputed
 
 _UNKNOWN_SIZE = 64  # Stands for an axis, other than the batch, whose size is not known.
 _LIVE_PER_OUTPUT = 3  # A replay also holds its layers' inner values, and gradients.
+_PER_CROSSING = 0.1  # Among cuts that keep as much, prefers those that less crosses.
 _STOCK_METHODS = ("call", "train_step", "test_step", "predict_step", "compute_loss")
 
 
@@ -44,12 +45,14 @@ def _last_uses(nodes: Sequence[Any], outputs: Sequence[Any]) -> dict[int, int]:
     return uses | {id(y): len(nodes) for y in outputs}
 
 
-def _cuts(nodes: Sequence[Any], last_uses: dict[int, int], work: Sequence[float]) -> list[int]:
+def _cuts(
+    inputs: Sequence[Any], nodes: Sequence[Any], last_uses: dict[int, int], work: Sequence[float]
+) -> list[int]:
     """Returns the boundaries that minimize what is kept plus what the largest segment needs."""
     count = len(nodes)
-    tensors = [
-        (i, last_uses.get(id(y), i), _size(y)) for i in range(count) for y in nodes[i].outputs
-    ]
+    made = [(index, y) for index, node in enumerate(nodes) for y in node.outputs]
+    made += [(0, x) for x in inputs]
+    tensors = [(index, last_uses.get(id(y), index), _size(y)) for index, y in made]
     maker, last_use, size = np.array(tensors).T
     # kept[stop][start] is the size of what nodes `start` to `stop - 1` hand to later ones.
     kept = [
@@ -62,7 +65,7 @@ def _cuts(nodes: Sequence[Any], last_uses: dict[int, int], work: Sequence[float]
         least, starts = np.zeros(count + 1), [0] * (count + 1)
         for stop in range(1, count + 1):
             first = min(stop - 1, int(np.searchsorted(before, before[stop] - limit)))
-            totals = least[first:stop] + kept[stop][first:]
+            totals = least[first:stop] + kept[stop][first:] + _PER_CROSSING * kept[stop][0]
             least[stop], starts[stop] = totals.min(), first + int(totals.argmin())
         cuts = [count]
         while cuts[0]:
@@ -100,7 +103,7 @@ class _Schedule:
             if work[index] > sum(work) / 4 and _graph_of(node.operation) is not None
         }
         work = [0 if index in self._nested else size for index, size in enumerate(work)]
-        cuts = _cuts(self._nodes, self._last_uses, work) if self._nodes else []
+        cuts = _cuts(self._inputs, self._nodes, self._last_uses, work) if self._nodes else []
         cuts = sorted({*cuts, *self._nested, *(index + 1 for index in self._nested)})
         self.segments = list(map(range, cuts, cuts[1:]))
 
@@ -129,7 +132,30 @@ class _Schedule:
 
 
 def recompute_model(model: keras.Model) -> keras.Model:
-    """Returns a model that shares the layers of `model` and recomputes between its cut points."""
+    """Returns a model that shares the layers of `model` and recomputes between its cut points.
+
+    The graph is cut where few values cross, such as between residual blocks, so as to minimize
+    what is kept plus what the largest segment needs. A large nested model is cut in its turn.
+    Each segment runs once more in the backward pass, as in `recompute_grad` and within its limits.
+
+    The result is a functional model with the same layers, weights, inputs and outputs, so training
+    it trains `model`, and weight files fit both. It saves and loads, and is not yet compiled.
+
+    Args:
+        model: A functional model, or a Sequential one that is built.
+
+    Returns:
+        A `keras.Model`.
+
+    Raises:
+        TypeError: If `model` is neither functional nor a built Sequential, or has its own `call`,
+            training step or weights beyond those of its graph.
+
+    Examples:
+        >>> dense = keras.layers.Dense(1, kernel_initializer="ones")
+        >>> recompute_model(keras.Sequential([keras.Input((2,)), dense]))(np.array([[1.0, 2.0]]))
+        [[3.000]]
+    """
     if _graph_of(model) is None:
         raise TypeError(
             "`model` must be a functional model, or a Sequential one that is built, with no code "

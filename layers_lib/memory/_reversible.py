@@ -16,7 +16,45 @@ from layers_lib.memory._recording import Recording, needs_no_gradient
 
 @keras.saving.register_keras_serializable(package="layers_lib")
 class ReversibleStack(keras.Layer):
-    """Applies reversible residual blocks, in memory that does not grow with their number."""
+    """Applies reversible residual blocks, in memory that does not grow with their number.
+
+    The channels are split into halves `x1` and `x2`, and each block `(f, g)` computes
+
+    `y1 = x1 + f(x2)`, `y2 = x2 + g(y1)`.
+
+    Only the last outputs are kept. In the backward pass each `g` and `f` runs again, with the
+    noise of its first run, to recover its inputs by subtraction. Up to the rounding of that
+    subtraction, the stack gives the same values and the same gradients as the formula, within the
+    limits of `recompute_grad`. State is updated once.
+
+    The halves are held in at least float32 under every policy, since 16-bit sums cannot be undone.
+    Even so, a recovered input can round to a neighbouring 16-bit number, so under a 16-bit policy
+    the gradient's error is of the order of that policy's own rounding, and grows with depth.
+
+    Args:
+        blocks: `(f, g)` pairs of Keras layers, each of which keeps the shape of a half.
+
+    Call arguments:
+        inputs: `Float[batch *positions channels]`.
+        mask: `Bool[batch *positions]`. Given to every layer, and passed on.
+        training: Passed to the layers.
+
+    Returns:
+        `Float[batch *positions channels]`: `y1` then `y2`, in the stack's compute dtype.
+
+    Raises:
+        TypeError: If `blocks` is not a list of pairs of layers.
+        ValueError: If `inputs` has an odd number of channels, or an unknown one.
+        ValueError: If a layer of `blocks` changes the shape of its input.
+
+    Examples:
+        >>> ReversibleStack([(LayerNorm(), LayerNorm())])(np.array([[5.0, 0.0, 1.0, 3.0]]))
+        [[4.000, 1.000, 2.000, 2.000]]
+
+    References:
+        Gomez, Ren, Urtasun and Grosse, 2017, "The Reversible Residual Network: Backpropagation
+        Without Storing Activations", arXiv:1707.04585.
+    """
 
     def __init__(self, blocks: Sequence[Sequence[keras.Layer]], **kwargs: Any) -> None:
         listed = isinstance(blocks, Sequence) and len(blocks) > 0

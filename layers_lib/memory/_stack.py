@@ -23,7 +23,45 @@ def _in_turn(blocks: Sequence[Callable[..., Any]], x: Any) -> Any:
 
 @keras.saving.register_keras_serializable(package="layers_lib")
 class RecomputeStack(keras.Layer):
-    """Applies blocks in turn, and plans which of them to recompute."""
+    """Applies blocks in turn, and plans which of them to recompute.
+
+    It gives the same values and the same gradients as the blocks alone, within the limits of
+    `recompute_grad`. State is updated once. With no budget, `n` blocks form about `sqrt(n)`
+    segments: a segment runs again in the backward pass, and then so does each block in it.
+
+    With a budget, the stack measures each block once, by running it eagerly on zeros, and takes
+    the plan with the fewest reruns whose estimated peak fits. The estimate covers activations and
+    their gradients, and not weights, weights' gradients or the optimizer.
+    `print(stack.plan(input_shape))` shows the plan and the estimate.
+
+    Args:
+        blocks: Keras layers. Each is called on the outputs of the one before.
+        memory_budget: The most activation memory, in bytes, or `None`.
+        budget_shape: The shape of the inputs to plan for, batch size included. By default each
+            call's own, which must then be fully known; in `fit` it usually is not.
+
+    Call arguments:
+        inputs: `Float[batch *positions depth]`. With no budget, whatever the first block takes.
+        mask: `Bool[batch *positions]`. Goes from block to block.
+        training: Passed to the blocks.
+
+    Returns:
+        `Float[batch *positions depth]`, or whatever else the last block returns.
+
+    Raises:
+        TypeError: If `blocks` is not a list of layers.
+        ValueError: If `memory_budget` or a size in `budget_shape` is not a positive whole number,
+            or there is a shape and no budget.
+        ValueError: No plan fits `memory_budget`. The message gives the least possible budget.
+
+    Examples:
+        >>> RecomputeStack([LayerNorm(), LayerNorm()])(np.array([[1.0, 3.0]]))
+        [[-1.000, 1.000]]
+
+    References:
+        Chen, Xu, Zhang and Guestrin, 2016, "Training Deep Nets with Sublinear Memory Cost",
+        arXiv:1604.06174.
+    """
 
     def __init__(
         self,

@@ -25,7 +25,17 @@ tape.gradient(y, x)
 
 
 @spec(
-    laws=LAWS,
+    laws=LAWS
+    | {
+        "seeds, masks and `training`": ("masks", "inherited_training"),
+        "of any order": "second_order",
+        "`add_loss` and tensors": ("losses", "closures"),
+        "spectral norm": "weight_updates",
+        "Sparse gradients": "sparse_gradients",
+        "may be nested": "any_arguments",
+        "may be unbuilt": "unbuilt",
+        "mixed precision": ("mixed_precision", "replicas"),
+    },
     probes=lambda block: {"fn": block()},
     raises={
         "not callable": "recompute_grad(3)",
@@ -38,8 +48,9 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     `fn` runs again when its gradient is needed, from the weights, seeds, masks and `training`
     of the first run. So it gives the same values and the same gradients as `fn`, of any order,
-    with dropout, batch norm, `add_loss` and tensors that `fn` closes over. State is updated once.
-    Sparse gradients stay sparse. Arguments and outputs may be nested and hold anything.
+    with dropout, batch norm, spectral norm, `add_loss` and tensors that `fn` closes over, under
+    mixed precision and on replicas. State is updated once. Sparse gradients stay sparse. Arguments
+    and outputs may be nested and hold anything. Forward-mode differentiation is not supported.
 
     The promise covers an `fn` that depends only on tensors, arguments and variables, and whose
     tensors leave only as outputs, assignments or losses. Python state that changes between the
@@ -81,7 +92,14 @@ with tf.GradientTape():
 
 @spec(
     cases={"layer": BLOCKS},
-    laws=LAWS,
+    laws=LAWS
+    | {
+        "as in `recompute_grad`": (
+            *("losses", "closures", "sparse_gradients", "weight_updates", "second_order"),
+            *("unbuilt", "inherited_training", "mixed_precision", "replicas"),
+        ),
+        "Every call argument": ("any_arguments", "masks"),
+    },
     probes=lambda block: {"layer": block()},
     raises={"not a Keras layer": "Recompute(abs)", "cannot run twice": _RANDOM_LAYER},
 )

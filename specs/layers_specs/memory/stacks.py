@@ -13,7 +13,7 @@ from layers_specs.memory._shared import BLOCKS, LAWS
 
 @spec(
     cases={"blocks": st.lists(BLOCKS, min_size=1, max_size=4)},
-    laws=LAWS,
+    laws=LAWS | {"within the limits": ("losses", "inherited_training")},
     probes=lambda block: {"blocks": [block() for _ in range(5)]},
     raises={
         "not a list of layers": ["RecomputeStack([])", "RecomputeStack([abs])"],
@@ -96,7 +96,7 @@ class RecomputeStack(Layer):
         "blocks": st.lists(st.tuples(BLOCKS, BLOCKS), min_size=1, max_size=2),
         "channels": choice(4, 2, 6),
     },
-    laws=LAWS,
+    laws=LAWS | {"Up to the rounding": ("losses", "inherited_training")},
     probes=lambda block: {"blocks": [(block(), block()) for _ in range(2)]},
     raises={
         "not a list of pairs": ["ReversibleStack([])", "ReversibleStack([LayerNorm()])"],

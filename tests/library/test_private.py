@@ -1,0 +1,200 @@
+"""Each thing that `layers_lib._private` assumes of TensorFlow and Keras.
+
+After an upgrade, a failure here says which assumption broke.
+"""
+
+import ast
+import weakref
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+from layers_lib import _private
+
+
+class Running(keras.Layer):
+    def __init__(self, in_call, in_build=lambda: None, **kwargs):
+        super().__init__(**kwargs)
+        self.in_call, self.in_build = in_call, in_build
+
+    def build(self, input_shape):
+        self.in_build()
+
+    def call(self, x, training=None):
+        self.in_call(training)
+        return x
+
+
+def test_every_name_is_pinned_here():
+    definitions = ast.parse(Path(_private.__file__).read_text()).body
+    names = {d.name for d in definitions if isinstance(d, ast.FunctionDef | ast.ClassDef)}
+    source = Path(__file__).read_text()
+    assert [n for n in names if n[0] != "_" and f"_private.{n}" not in source] == []
+
+
+def test_masks():
+    x = layers.Embedding(2, 1, mask_zero=True)(np.array([[1, 0]]))
+    np.testing.assert_array_equal(_private.get_mask(x), [[True, False]])
+    _private.set_mask(x, tf.constant([[False, True]]))
+    np.testing.assert_array_equal(layers.GlobalAveragePooling1D()(x), x[:, 1])
+
+
+def test_direction_of_a_metric():
+    assert keras.metrics.MeanSquaredError()._direction == "down"
+    metric = keras.metrics.Mean()
+    _private.mark_lower_is_better(metric)
+    assert metric._direction == "down"
+
+
+def test_symbolic_scope():
+    with keras.SymbolicScope():
+        assert _private.in_symbolic_scope()
+    assert not _private.in_symbolic_scope()
+
+
+def test_build_is_told_from_call():
+    seen = []
+    Running(*[lambda *_: seen.append(_private.in_build())] * 2)(tf.ones(1))
+    assert seen == [True, False]
+
+
+def test_call_context_holds_training_and_the_autocast_dtype():
+    contexts, seen, variable = [], [], keras.Variable(1.0)
+    inner = Running(seen.append)
+
+    def capture(_):
+        contexts.append(_private.CallContext())
+        inner(tf.ones(1), training=False)
+        contexts[0].rewind()
+        inner(tf.ones(1))
+
+    Running(capture, dtype="mixed_float16")(tf.ones(1), training=True)
+    with contexts[0].restored():
+        assert variable.dtype == "float16"
+        inner(tf.ones(1))
+    inner(tf.ones(1))
+    assert seen == [False, True, True, None]
+
+
+def test_variables_in_a_stateless_scope():
+    with keras.StatelessScope():
+        variable = keras.Variable("ones", ())
+        assert _private.initialize_new_variables()
+        assert not _private.initialize_new_variables()
+        _private.write_through(None, variable, 2.0)
+        variable.assign(3.0)
+        assert _private.backing_variable(variable).numpy() == 2
+
+
+def test_losses():
+    layer, loss = layers.Identity(), tf.ones(())
+
+    class Scope(keras.StatelessScope):
+        def add_loss(self, loss):
+            super().add_loss(loss)
+            self.owner = _private.layer_adding_loss()
+
+    with Scope(collect_losses=True) as scope:
+        layer.add_loss(loss)
+        assert (scope.owner, len(layer.losses)) == (layer, 1)
+        _private.forget_loss(layer, loss)
+        assert not layer.losses
+    layer.add_loss(loss)
+    with _private.losses_kept([layer]):
+        layer(loss)
+        assert not layer.losses
+    assert len(layer.losses) == 1
+
+
+def test_building_without_a_call():
+    layer, x = layers.MultiHeadAttention(1, 2), tf.ones((1, 2, 3))
+    _private.build_for_call(layer, [x], {"value": x, "training": True})
+    assert len(layer.weights) == 8
+
+
+def test_functional_graphs():
+    class Doubled(_private.GraphModel):
+        def run_graph(self, inputs):
+            return [2 * inputs[0]]
+
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1), layers.ReLU()])
+    graph = _private.functional_graph(model)
+    assert (_private.saved_kind(model), _private.saved_kind(graph)) == ("Sequential", "Functional")
+    nodes = _private.graph_nodes(graph)
+    assert [node.operation for node in nodes] == model.layers
+    assert _private.node_arguments(nodes[1], {id(nodes[0].outputs[0]): 5}) == ((5,), {})
+    assert Doubled.sharing(model)(np.ones((1, 1))) == 2
+
+
+def test_tapes():
+    x, variable = tf.ones(()), tf.Variable(1.0)
+    assert not _private.any_tape()
+    with tf.GradientTape(), _private.variable_watcher() as watcher:
+        assert _private.any_tape()
+        assert _private.is_recorded([variable * x])
+        with _private.stop_recording():
+            y = variable * x
+        assert not _private.is_recorded([y])
+        assert [id(v) for v in watcher.watched_variables()] == [id(variable)]
+    with tf.autodiff.ForwardAccumulator(x, y):
+        assert (_private.has_tangent([x]), _private.is_differentiated(x)) == (True, True)
+        assert (_private.has_tangent([y]), _private.is_differentiated(y)) == (False, False)
+
+
+def test_erased_tensors_are_released():
+    variable = tf.Variable(1.0)
+    with tf.GradientTape():
+        start = _private.next_serial()
+        y = tf.tanh(variable)
+        reference, y = weakref.ref(y), tf.tanh(y)
+        assert start < _private.serial(y) < _private.next_serial()
+        assert reference() is not None
+        _private.erase_from_tapes(range(_private.serial(y), start, -1))
+        assert reference() is None
+
+
+def test_eager_ops_and_function_calls_are_reported():
+    x, seen = tf.ones(2), []
+    shuffle = tf.function(tf.random.shuffle).get_concrete_function(x)
+    with _private.on_eager_ops(lambda kind, inputs, outputs: seen.append(kind)):
+        shuffle(tf.tanh(x))
+    assert [_private.is_stateful_op(kind) for kind in seen] == [False, None]
+    assert any(_private.is_stateful_op(node.op) for node in _private.function_nodes(seen[1]))
+
+
+def test_graphs():
+    variable = tf.Variable(1.0, dtype="float64")
+    assert _private.variable_dtype(variable.handle) == tf.float64
+
+    def trace(x):
+        graph, handle = tf.compat.v1.get_default_graph(), _private.captured(variable.handle)
+        assert [id(t) for t in _private.captures(graph)[0]] == [id(variable.handle), id(handle)]
+        assert _private.variable_dtype(handle) == tf.float64
+        assert _private.enclosing_graph(graph) is None
+
+        def branch():
+            assert _private.enclosing_graph(tf.compat.v1.get_default_graph()) is graph
+            return _private.in_xla_context()
+
+        return tf.cond(x, branch, branch)
+
+    assert [tf.function(trace, jit_compile=jit)(tf.constant(True)) for jit in (False, True)] == [
+        False,
+        True,
+    ]
+
+
+def test_autograph_reaches_through_unconverted_code():
+    def absolute(x):
+        return x if x > 0 else -x
+
+    opaque = tf.autograph.experimental.do_not_convert(lambda fn, x: fn(x))
+
+    @tf.function
+    def outer(x):
+        return opaque(_private.converted_like_caller(absolute), x)
+
+    assert outer(tf.constant(-1)) == 1
