@@ -102,8 +102,8 @@ class CrossEntropyHead(keras.Layer):
             self.embedding.build(None)
         self.bias = None
         if self.use_bias:
-            shape = (self.vocabulary_size,)
-            self.bias = self.add_weight(shape, "zeros", name="bias", autocast=False)
+            words = (self.vocabulary_size,)
+            self.bias = self.add_weight(words, "zeros", name="bias", autocast=False)
 
     def call(self, inputs: Any, labels: Any = None, mask: Any = None) -> Any:
         table = self.own_table if self.embedding is None else self.embedding.embeddings

@@ -64,19 +64,26 @@ def _measure_one(block: Callable[..., Any], specs: Any) -> tuple[Footprint, Any]
     return footprint, tf.nest.map_structure(tf.TensorSpec.from_tensor, outputs)
 
 
-def measure(blocks: Sequence[Callable[..., Any]], specs: Any) -> list[Footprint]:
+def measure(blocks: Sequence[keras.Layer], specs: Any) -> list[Footprint]:
     """Returns the footprint of each block of a stack whose inputs have these `tf.TensorSpec`s."""
-    policy = keras.config.dtype_policy()
+    policy, footprints = keras.config.dtype_policy(), []
 
-    def run(specs: Any) -> list[Footprint]:
+    def measure_all(unused: Any) -> Any:
+        inputs = specs
+        for block in blocks:
+            # Zeros stand in for the weights, which have no values yet in a first trace.
+            zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in block.variables]
+            with keras.StatelessScope(zeros):
+                footprint, inputs = _measure_one(block, inputs)
+            footprints.append(footprint)
+        return unused
+
+    def run() -> None:
         keras.config.set_dtype_policy(policy)
-        footprints = []
-        with keras.StatelessScope():
-            for block in blocks:
-                footprint, specs = _measure_one(block, specs)
-                footprints.append(footprint)
-        return footprints
+        # As the outermost layers of a call, the blocks would lose the losses they have added.
+        keras.layers.Lambda(measure_all, dtype="float32", name="measure")(tf.zeros(()))
 
     # A new thread is eager, and has none of the caller's tapes, graphs and Keras scopes.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(run, specs).result()
+        thread.submit(run).result()
+    return footprints

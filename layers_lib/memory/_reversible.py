@@ -66,7 +66,7 @@ class ReversibleStack(keras.Layer):
         super().__init__(autocast=False, **kwargs)
         self.branches = [branch for pair in blocks for branch in pair]
         self.supports_masking = True
-        if not self.trainable:
+        if not kwargs.get("trainable", True):
             self.trainable = False  # Reaches the blocks, as the constructor's does not.
 
     def build(self, input_shape: Any) -> None:

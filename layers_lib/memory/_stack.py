@@ -88,7 +88,7 @@ class RecomputeStack(keras.Layer):
         self.budget_shape = budget_shape
         self.supports_masking = True
         self._plan_for = functools.lru_cache(maxsize=64)(self._make_plan)
-        if not self.trainable:
+        if not kwargs.get("trainable", True):
             self.trainable = False  # Reaches the blocks, as the constructor's does not.
 
     def build(self, input_shape: Any) -> None:
@@ -163,4 +163,4 @@ class RecomputeStack(keras.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         blocks = [keras.saving.deserialize_keras_object(block) for block in config["blocks"]]
-        return cls(**config | {"blocks": blocks})
+        return cls(blocks, **{key: value for key, value in config.items() if key != "blocks"})

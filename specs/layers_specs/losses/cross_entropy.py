@@ -27,7 +27,7 @@ _OPTIONS = {
     "subtract_entropy": choice(False, True),
     "chunk_size": choice(512, 3, 2, 1),
 }
-_BAD_OPTIONS = [
+_BAD_OPTIONS: list[dict[str, Any]] = [
     {"label_smoothing": -0.1},
     {"label_smoothing": 1.5},
     {"ignore_class": 0.5},

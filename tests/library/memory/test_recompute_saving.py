@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import layers_lib as ll
@@ -56,6 +57,20 @@ def test_keras_file(tmp_path):
     assert [type(layer) for layer in loaded.layers] == [type(layer) for layer in model.layers]
     assert isinstance(loaded.layers[1], ll.Recompute)
     np.testing.assert_array_equal(loaded(IDS), model(IDS))
+
+
+def test_saved_model_can_still_be_differentiated(tmp_path, x):
+    block = keras.Sequential([layers.Dense(6, "tanh"), layers.Dropout(0.5), layers.Dense(2)])
+    model = keras.Sequential([keras.Input((4, 6)), ll.Recompute(block)])
+    model.export(tmp_path, verbose=False)
+    x, gradients = tf.constant(x), []
+    loaded = tf.saved_model.load(tmp_path)
+    for fn in (block, loaded.serve):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = fn(x)
+        gradients.append(tape.gradient(y, x))
+    np.testing.assert_allclose(*gradients, atol=1e-6)
 
 
 def test_wrapper_stands_in_for_its_layer():

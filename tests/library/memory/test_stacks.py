@@ -132,6 +132,18 @@ def test_printed_plan_counts_the_bytes_that_blocks_keep():
     ]
 
 
+def test_planning_inside_a_first_trace_keeps_earlier_losses(x):
+    stack = ll.RecomputeStack([Block(), Block()], memory_budget=10**6)
+    twice = Applied(lambda x: stack(stack(x)[:2]), stack)
+
+    @tf.function(autograph=False)
+    def losses():
+        twice(x)
+        return twice.losses
+
+    assert len(losses()) == 4
+
+
 def test_budget_in_fit_needs_a_shape_and_survives_saving(x, tmp_path):
     def model(**options):
         stack = ll.RecomputeStack([layers.Dense(6, "tanh") for _ in range(8)], **options)

@@ -19,7 +19,7 @@ _SUITES: dict[str, Callable[[], workloads.Workload]] = {
     "resnet50": workloads.resnet,
 }
 _REPORTS = ["memory", "time", "precision", "depth"]
-_DEPTHS = (4, 8, 16, 32, 64)
+_DEPTHS = (4, 8, 16, 32)
 
 SUITES = flags.DEFINE_multi_enum("suite", list(_SUITES), list(_SUITES), "The work to measure.")
 REPORTS = flags.DEFINE_multi_enum("report", _REPORTS, _REPORTS, "What to report.")
@@ -86,7 +86,7 @@ def report_precision() -> None:
 def report_depth() -> None:
     from matplotlib.figure import Figure
 
-    drawn = {
+    drawn: dict[Callable[[int], workloads.Workload], list[str]] = {
         workloads.mlp: ["Plain", "keras.remat", "Recompute", "RecomputeStack"],
         workloads.reversible: ["ReversibleStack"],
     }
