@@ -1,12 +1,12 @@
 """Runs conformance on a copy of the library, in a process forked after TensorFlow's import."""
 
 import dataclasses
-import functools
 import multiprocessing
 import os
 import shutil
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -42,21 +42,24 @@ def _session(specs: tuple[str, ...], checks: tuple[str, ...] = ()) -> Session:
     return Session(Request(specs, checks, profile="full"), shrink=False)
 
 
-def _note_call(called: set[CodeType], frame: FrameType, *_: Any) -> None:
-    called.add(frame.f_code)
+def _note_calls_in(called: set[CodeType]) -> None:
+    def note(frame: FrameType, event: str, argument: Any) -> None:
+        called.add(frame.f_code)
+
+    sys.settrace(note)
+    threading.settrace(note)
 
 
 def baseline(specs: tuple[str, ...], checks: tuple[str, ...]) -> list[Baseline]:
     """Runs every check on the unchanged library, where each must pass."""
     session, found = _session(specs, checks), []
     at_import: set[CodeType] = set()
-    sys.settrace(functools.partial(_note_call, at_import))
+    _note_calls_in(at_import)
     session.import_targets()
     for task in session.plan():
         called, start = set(at_import), time.process_time()
-        sys.settrace(functools.partial(_note_call, called))
+        _note_calls_in(called)
         result = session.run(*task)
-        sys.settrace(None)
         if result.status == "failed":
             raise RuntimeError(f"{task} fails without any mutation: {result.message}")
         # AutoGraph runs a function as `tf__name`, from a file of its own.

@@ -133,7 +133,9 @@ class Layer(_Configured):
         weights = {weight.name: _initial_value(weight, rng) for weight in self.weights(shape)}
         if training and hasattr(self, "draw_noise"):
             arguments["noise"] = self.draw_noise(rng, shape)
-        arrays: dict[str, Any] = {k: np.asarray(v) if isinstance(v, list) else v for k, v in arguments.items()}
+        arrays: dict[str, Any] = {
+            k: np.asarray(v) if isinstance(v, list) else v for k, v in arguments.items()
+        }
         return self.run(weights, inputs=inputs, training=training, **arrays).outputs
 
 

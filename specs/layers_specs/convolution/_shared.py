@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from layers_specs import Array, Shape, choice
+from layers_specs import Array, Layer, Shape, choice
+from layers_specs.normalization import LayerNorm
 
 Sizes = int | Sequence[int]
 Padding = str | Sequence[str]
@@ -40,8 +41,14 @@ WEIGHT_KEYWORDS = {
 }
 
 
-def activate(x: Array, name: str | None) -> Array:
-    return _ACTIVATIONS[name and name.lower()](x)
+# An activation may also be a layer. This one has no weights and looks at one position.
+ACTIVATION_LAYER = LayerNorm(epsilon=0.5, center=False, scale=False)
+
+
+def activate(x: Array, activation: Any) -> Array:
+    if isinstance(activation, Layer):
+        return np.asarray(activation(x))
+    return _ACTIVATIONS[activation and activation.lower()](x)
 
 
 def per_axis(value: Any, rank: int) -> tuple[Any, ...]:

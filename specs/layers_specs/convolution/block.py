@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, spec
 from layers_specs.convolution._shared import (
+    ACTIVATION_LAYER,
     PADDINGS,
     WEIGHT_KEYWORDS,
     Padding,
@@ -16,6 +17,7 @@ from layers_specs.convolution._shared import (
     activate,
     keeps_alignment,
     one_or_per_axis,
+    per_axis,
     per_convolution,
     room_for,
     steps_causally,
@@ -54,6 +56,13 @@ class _BatchNorm(Layer):
         return Result(normalized * weights["gamma"] + weights["beta"], state=state)
 
 
+def _norms(rank: int, padding: Padding) -> st.SearchStrategy[Any]:
+    """Includes one that pools the first axis, and leaves padding out, where that is allowed."""
+    pooling = LayerNorm(axis=(1, -1), epsilon=0.5, center=False, scale=False)
+    allowed = [] if per_axis(padding, rank)[0] == "causal" else [pooling]
+    return choice("layer", None, "batch", "Layer", LayerNorm(epsilon=0.5, center=False), *allowed)
+
+
 def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.SearchStrategy[Any]:
     return st.tuples(*[one_or_per_axis(entry, rank)] * depth)
 
@@ -73,8 +82,8 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
             rank, kernel_sizes, strides, padding, per_convolution(dilation_rates, depth)
         ),
         "separable": choice(False, True),
-        "norm": choice("layer", None, "batch", "Layer", LayerNorm(epsilon=0.5, center=False)),
-        "activation": choice("relu", "tanh", None),
+        "norm": _norms,
+        "activation": choice("relu", "tanh", None, ACTIVATION_LAYER),
         "activate_first": choice(True, False),
         **WEIGHT_KEYWORDS,
     },

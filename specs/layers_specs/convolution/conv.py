@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, spec
 from layers_specs.convolution._shared import (
+    ACTIVATION_LAYER,
     PADDINGS,
     WEIGHT_KEYWORDS,
     Padding,
@@ -56,7 +57,7 @@ def _take_or_zero(x: Array, positions: Array, axis: int) -> Array:
             rank, [kernel_size], strides, padding, [dilation_rate]
         ),
         "separable": choice(False, True),
-        "activation": choice(None, "relu", "tanh", "Tanh"),
+        "activation": choice(None, "relu", "tanh", "Tanh", ACTIVATION_LAYER),
         "use_bias": choice(True, False),
         **WEIGHT_KEYWORDS,
     },

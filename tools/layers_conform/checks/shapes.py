@@ -21,6 +21,8 @@ def shapes(trial: Trial) -> None:
     trial.for_cases(count, lambda case: _unknown_sizes(trial, case))
     if trial.spec.kind in ("layer", "function") and trial.spec.tensors:
         trial.for_cases(6, lambda case: _symbolic(trial, case))
+    if trial.spec.kind == "layer":
+        trial.for_cases(6, lambda case: _refuses_other_depth(trial, case))
 
 
 def free_axes(case: Case) -> set[Axis]:
@@ -85,6 +87,22 @@ def _unknown_sizes(trial: Trial, case: Case) -> None:
         for each in (case, larger):
             trial.case = instance.case = each
             run_and_compare(trial, instance, run, evaluate_derived(each), gradients=True)
+
+
+def _refuses_other_depth(trial: Trial, case: Case) -> None:
+    """A built layer must not find some way to apply its weights to inputs that need others."""
+    depth = case.first_axes[-1] if case.first_axes else None
+    if depth is None or size_of(case, depth) < 2:
+        raise Unsuitable
+    deeper = resized(case, {depth: 2 * size_of(case, depth)}, "on a layer built for half the depth")
+    if [w.shape for w in deeper.weights.values()] == [w.shape for w in case.weights.values()]:
+        raise Unsuitable
+    instance = Instance(trial.target, case).build()
+    trial.case, refused = deeper, True
+    with contextlib.suppress(Exception):
+        instance.apply(instance.tensors(deeper.inputs), training=False)
+        refused = False
+    trial.require(refused, "It takes inputs that its weights do not fit. Give it an `input_spec`.")
 
 
 def _symbolic(trial: Trial, case: Case) -> None:

@@ -1,7 +1,9 @@
 """Checks of values: on ordinary inputs, on hard ones, in each precision and in each mode."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -68,8 +70,19 @@ def weights(trial: Trial) -> None:
         trial.require(len(variables) == len(declared), "Two weights share a name in the spec.")
         for weight in declared:
             _compare_weight(trial, weight, variables[weight.name])
+        random = [
+            w.name for w in declared if hasattr(_initializer(w), "seed") and math.prod(w.shape)
+        ]
+        starts = [variables[name].numpy().tobytes() for name in random]
+        trial.require(len(set(starts)) == len(starts), f"Some of {random} start with equal values.")
 
-    trial.for_cases(8, body)
+    trial.for_cases(16 if trial.thorough else 8, body)
+
+
+def _initializer(weight: Weight) -> Any:
+    declared = weight.initializer
+    named = isinstance(declared, str)
+    return keras.initializers.get(declared) if named else keras.initializers.Constant(declared)
 
 
 def _compare_weight(trial: Trial, weight: Weight, variable: keras.Variable) -> None:
@@ -84,9 +97,8 @@ def _compare_weight(trial: Trial, weight: Weight, variable: keras.Variable) -> N
     for role, module in (("regularizer", keras.regularizers), ("constraint", keras.constraints)):
         found, due = (module.serialize(module.get(getattr(w, role))) for w in (variable, weight))
         trial.require(found == due, f"The {role} of {name} is {found}, not {due}.")
-    wanted = weight.initializer
-    initializer = keras.initializers.get(wanted) if isinstance(wanted, str) else None
-    sample = to_numpy(initializer(weight.shape)) if initializer else np.full(weight.shape, wanted)
+    wanted, initializer = weight.initializer, _initializer(weight)
+    sample = to_numpy(initializer(weight.shape))
     if not hasattr(initializer, "seed"):
         trial.close(f"The initial {name}", value, sample, 1e-6 * largest(sample))
     elif value.size >= 64:

@@ -44,7 +44,7 @@ class MaskedBlock(Block):
         super().__init__(seed)
         self.supports_masking = True
 
-    def call(self, inputs: Any, mask: Any = None) -> Any:  # type: ignore[override]
+    def call(self, inputs: Any, mask: Any = None) -> Any:
         outputs = self.transform(inputs)
         return outputs if mask is None else outputs * (1 + tf.cast(mask, outputs.dtype)[..., None])
 
@@ -98,9 +98,7 @@ class UpdatingBlock(Block):
 class ArgumentsBlock(Block):
     """Takes nested, integer, `None` and Python arguments, and returns nested outputs."""
 
-    def call(  # type: ignore[override]
-        self, inputs: Any, extras: Any = None, absent: Any = 0, power: int = 1
-    ) -> Any:
+    def call(self, inputs: Any, extras: Any = None, absent: Any = 0, power: int = 1) -> Any:
         if extras is None:
             return self.transform(inputs)
         scale, shift = extras["pair"]
