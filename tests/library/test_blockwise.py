@@ -124,6 +124,16 @@ def test_a_tape_around_a_traced_function(function):
     assert_all_close(two_orders(traced(function, None), x), by_autodiff(function, x))
 
 
+@pytest.mark.parametrize("count", [None, BLOCK + 7])
+def test_a_tape_around_a_traced_layer_sees_its_weights(count):
+    layer, x = ll.LayerNorm(dtype="float64"), rows(BLOCK + 7)
+    layer.build(x.shape)
+    layer.set_weights([GAMMA, BETA])
+    step = traced(lambda x: layer(x), count)
+    assert_all_close(two_orders(step, x), by_autodiff(layer_norm, x))
+    assert calls_xla(step)
+
+
 @FUNCTIONS
 def test_a_tape_around_a_traced_gradient(function):
     def gradient(x):

@@ -227,6 +227,7 @@ class BitsPerDim(keras.metrics.Metric):
         return {**super().get_config(), **self._mixture.config()}
 
 
+@tf.autograph.experimental.do_not_convert
 def _nats(
     y_true: Any, y_pred: Any, mixture: Mixture, mask: Any = None, dtype: Any = "float32"
 ) -> Any:
