@@ -42,7 +42,8 @@ def with_derived_gradient(
             d_output = tf.convert_to_tensor(d_output)
             if _private.has_tangent([d_output]):
                 return _first_order(plain, d_output, *inputs)
-            return derived_backward(d_output, *inputs)
+            # Copies belong to the backward graph: all that a second-order graph can reach.
+            return derived_backward(d_output, *map(tf.identity, inputs))
 
         return output, backward
 
