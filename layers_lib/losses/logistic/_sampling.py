@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from layers_lib import _arguments, _tensors
+from layers_lib._random import for_this_replica
 from layers_lib._symbolic import accepts_keras_tensors
 from layers_lib.losses.logistic._grid import place
 from layers_lib.losses.logistic._mixture import Mixture, locate, pairs_into
@@ -140,9 +141,4 @@ def _stateless_seed(seed: Any) -> Any:
             f"tensor of shape [] or [2]. Received: seed={seed!r}"
         )
     pair = tf.cast(pair, tf.int64)
-    if pair.shape.rank == 0:
-        pair = tf.stack([pair, 0])
-    context = tf.distribute.get_replica_context()
-    if context is None or context.num_replicas_in_sync == 1:
-        return pair
-    return tf.random.experimental.stateless_fold_in(pair, context.replica_id_in_sync_group)
+    return for_this_replica(pair if pair.shape.rank else tf.stack([pair, 0]))
