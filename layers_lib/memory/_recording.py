@@ -62,7 +62,7 @@ class Recording:
         self._loss_layers = [layer for layer, _ in scope.added_losses]
         self._losses_left = [any(x is y for y in scope.losses) for _, x in scope.added_losses]
         self._shapes = [result.shape for result in self.results]
-        self.sources = [scope.snapshots[key] for key in self._variable_ids]
+        self.sources = [scope.first_values[key] for key in self._variable_ids]
         self.sources += [_value_of(closure.tensor) for closure in self._closures]
         self._wanted = [is_wanted(source) for source in self.sources]
         for key, value in scope.writes.items():

@@ -94,12 +94,15 @@ class ForwardScope(_Scope):
     """The scope of a block's first pass.
 
     Attributes:
+        first_values: The snapshots for a replay. Unlike those that this pass is served, they do
+            not depend on its arguments, which XLA would keep alive to derive them again.
         built: Whether the block created or initialized variables, which it will not do again.
     """
 
     def __init__(self, activity: Activity, arguments: Sequence[Any]) -> None:
         super().__init__(activity)
         self._arguments = arguments
+        self.first_values: dict[int, Any] = {}
         self.built = False
 
     def __exit__(self, *exception: Any) -> None:
@@ -118,10 +121,10 @@ class ForwardScope(_Scope):
         value = self._outer_value(variable)
         if value is None:
             value = tf.convert_to_tensor(_private.backing_variable(variable))
-        if value.dtype.is_integer:
-            # Given the seeds at once, XLA draws every block's noise at the start, and holds it.
-            return after(self._arguments, [value])[0]
-        return tf.identity(value)  # A tensor of its own, so that it is never taken for a closure.
+        value = tf.identity(value)  # A tensor of its own, so that it is never taken for a closure.
+        self.first_values[id(variable)] = value
+        # Given the seeds at once, XLA draws every block's noise at the start, and holds it.
+        return after(self._arguments, [value])[0] if value.dtype.is_integer else value
 
     def add_update(self, update: tuple[Any, Any]) -> None:
         if not _private.in_build():
