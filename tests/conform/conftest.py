@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from layers_conform.reading.catalogue import find_definitions
 from layers_conform.session import Request, Session
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -14,7 +15,7 @@ def judge():
     """Runs one check in this process."""
 
     def run(spec, check, target=None, *, shrink=False, **request):
-        if spec in ("RunningMean", "Center", "two_layer_loss"):
+        if spec in find_definitions("sample_specs"):
             request["spec_path"] = str(SAMPLES / "sample_specs.py")
         request = Request((spec,), (check,), target, **{"profile": "full", **request})
         return Session(request, shrink=shrink).run(spec, check)

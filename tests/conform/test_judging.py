@@ -78,11 +78,21 @@ def test_without_a_spec_a_right_layer_passes_all_that_needs_no_reference():
         (wrong_layers.SoftMask, "masks", None),
         (wrong_layers.StabilizedOverTheBatch, "causality", None),
         (wrong_layers.ForgetfulConfig, "saving", "epsilon=0.5"),
+        (wrong_layers.NumpyNoise, "randomness", None),
+        (wrong_layers.NoisyAtInference, "randomness", None),
+        (wrong_layers.DividesByZeroOnConstantRows, "hard_inputs", None),
         (keras.layers.Dropout, "replicas", "rate=0.5"),
     ],
 )
 def test_without_a_spec_mistakes_are_still_caught(target, check, arguments):
     assert without_spec(target, check, arguments=arguments) == {check: "failed"}
+
+
+def test_without_a_spec_stock_layers_pass():
+    ids = {"arguments": "input_dim=2, output_dim=3", "inputs": "Int[batch time]"}
+    assert without_spec(keras.layers.Embedding, "causality", **ids) == {"causality": "passed"}
+    dropout = without_spec(keras.layers.Dropout, "randomness", arguments="rate=0.5")
+    assert dropout == {"randomness": "passed"}
 
 
 def test_without_a_spec_a_function_is_judged():
@@ -102,7 +112,8 @@ def test_without_a_spec_a_function_is_judged():
         ({"spec": ("LayerNorm",), "target": "keras.Layer"}, "module:name"),
         ({"spec": ("LayerNorm",), "target": "keras.layers:Dens"}, "Did you mean Dense"),
         ({"spec": ("LayerNorm",), "target": "no_such_module:X"}, "Cannot import"),
-        ({"spec": ("LayerNorm",), "target": Adapter(abs, arguments={"eps": "e"})}, "maps 'eps'"),
+        ({"spec": ("LayerNorm",), "target": Adapter(abs, arguments={"eps": "e"})}, "names 'eps'"),
+        ({"spec": ("LayerNorm",), "target": Adapter(abs, cases={"dept": 3})}, "mean depth"),
         ({"spec_path": "missing.py"}, "no file or folder"),
         ({"target": keras.layers.Dense}, "--arguments='"),
         ({"target": keras.layers.Dense, "arguments": "4"}, "Cannot read --arguments"),
@@ -119,20 +130,22 @@ def test_one_line_under_pytest_with_strict_expected_failures(pytester):
     pytester.makepyfile(
         """
         import wrong_layers
-        from layers_conform import conformance_test
+        from layers_conform import Adapter, conformance_test
 
         def judged(**reasons):
             target = wrong_layers.KerasDefault
             checks = "signature,weights"
             return conformance_test("LayerNorm", target, checks=checks, expected_failures=reasons)
 
+        unmasked = Adapter(wrong_layers.KerasDefault, cases={"mask": None})
+        test_shows_nothing = conformance_test("LayerNorm", unmasked, checks="masks")
         test_unexcused = judged()
         test_excused = judged(signature="Follows Keras.")
         test_outdated = judged(signature="Follows Keras.", weights="Once wrong.")
         """
     )
     outcome = pytester.runpytest_inprocess("-p", "no:cacheprovider")
-    outcome.assert_outcomes(passed=2, failed=2, xfailed=2)
+    outcome.assert_outcomes(passed=2, failed=3, xfailed=2)
     outcome.stdout.fnmatch_lines(
         ["*`epsilon` has the default 0.001*", "*XPASS(strict)*Once wrong*"]
     )

@@ -11,6 +11,11 @@ test_plain_layer_norm = conformance_test("LayerNorm", plain_layers.LayerNorm)
 test_plain_shake_shake = conformance_test(
     "ShakeShake", plain_layers.ShakeShake, checks="reference,gradients,randomness,replicas"
 )
+test_plain_others = conformance_test(
+    "Attend,SummedEmbedding,Jitter",
+    spec_path="sample_specs",
+    checks="weights,reference,hard_inputs,masks,causality,randomness",
+)
 test_plain_samples = conformance_test("RunningMean,Center", spec_path="sample_specs")
 
 

@@ -5,6 +5,8 @@ import shlex
 import time
 from typing import Any
 
+from layers_conform.cases.drawing import cases
+from layers_conform.cases.search import Search
 from layers_conform.checks import CHECKS
 from layers_conform.errors import CannotRun, SpecError, UsageError, Violation, suggest
 from layers_conform.reading.catalogue import load_specs, select
@@ -65,6 +67,8 @@ class Session:
                 if check not in CHECKS:
                     problem = f"`exceptions` names no check: {check!r}. {suggest(check, CHECKS)}"
                     raise SpecError(spec.doc.whole, problem)
+            if spec.has_reference:
+                _try_rules(spec)
         if not self.plan():
             raise UsageError(
                 f"None of the checks {', '.join(self._checks)} applies to {', '.join(self._specs)}."
@@ -144,6 +148,15 @@ class Session:
             outcome |= {"clause": closest.clause or trial.clause, "case": closest.case}
         seconds = time.perf_counter() - start
         return dataclasses.replace(result, **outcome, cases=trial.cases, seconds=seconds)
+
+
+def _try_rules(spec: Spec) -> None:
+    """A rule that crashes is a fault of the spec, and must not be blamed on the target."""
+    try:
+        Search(cases(spec, {}, seed=0), seed=0, size=3).varied(1, lambda _: True)
+    except Exception as error:
+        problem = f"Its `cases` or `weights` fail: {describe_error(error)}"
+        raise SpecError(spec.doc.whole, problem) from None
 
 
 def _start_tensorflow() -> None:

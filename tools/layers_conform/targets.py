@@ -67,12 +67,14 @@ def own_target(spec: Spec) -> str:
 
 def rules_for(spec: Spec, target: Adapter) -> dict[str, Any]:
     """The rules that keep cases within what `target` offers."""
-    known = [*spec.parameters, *spec.doc.call_arguments]
-    for name in target.arguments:
-        if name not in known:
-            raise UsageError(
-                f"The adapter maps {name!r}, not in {spec.name}. {suggest(name, known)}"
-            )
+    arguments = [*spec.parameters, *spec.doc.call_arguments]
+    sizes = [name for p in spec.tensors.values() for d in p.dimensions for name in d.names]
+    ruled = [*dict.fromkeys([*arguments, *sizes, *spec.declared.cases, "training"])]
+    for names, known in ((target.arguments, arguments), (target.cases, ruled)):
+        for name in names:
+            if name not in known:
+                problem = f"The adapter names {name!r}, which {spec.name} does not have."
+                raise UsageError(f"{problem} {suggest(name, known)}")
     absent = [name for name, mapped in target.arguments.items() if mapped is None]
     defaults = {name: spec.parameters[name].default for name in absent if name in spec.parameters}
     return {**dict.fromkeys(absent), **defaults, **target.cases}

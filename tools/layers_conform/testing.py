@@ -52,15 +52,21 @@ def conformance_test(
         if not isinstance(reason, str) or not reason.strip():
             raise UsageError(f"Give the reason why {key!r} is expected to fail.")
 
+    skipped = set()
+
     def parameter(name: str, check: str) -> Any:
         reason = reasons.get(f"{name}.{check}", reasons.get(check))
-        marks = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
+        expected = pytest.mark.xfail(reason=reason, strict=True, raises=pytest.fail.Exception)
+        marks = [expected] if reason else []
         return pytest.param(name, check, id=f"{name}.{check}", marks=marks)
 
     @pytest.mark.parametrize(("name", "check"), [parameter(*task) for task in plan])
     def test(name: str, check: str) -> None:
         result = session.run(name, check)
         if result.status == "skipped":
+            skipped.add((name, check))
+            if len(skipped) == len(plan):
+                raise UsageError(f"Every check was skipped. {result.message}")
             pytest.skip(result.message)
         if result.status == "failed":
             if not request.can_be_typed:

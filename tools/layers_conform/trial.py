@@ -186,7 +186,7 @@ class Trial:
 
 def describe_error(error: BaseException) -> str:
     """Says what went wrong, in what circumstances, and for a crash also where."""
-    notes = ", ".join(reversed(getattr(error, "__notes__", [])))
+    notes = ", ".join(n for n in reversed(getattr(error, "__notes__", [])) if "\n" not in n)
     prefix = f"{notes[0].upper()}{notes[1:]}: " if notes else ""
     if isinstance(error, Violation):
         return f"{prefix}{error}"

@@ -60,6 +60,7 @@ def baseline(specs: tuple[str, ...], checks: tuple[str, ...]) -> list[Baseline]:
         called, start = set(at_import), time.process_time()
         _note_calls_in(called)
         result = session.run(*task)
+        _note_calls_in(set())
         if result.status == "failed":
             raise RuntimeError(f"{task} fails without any mutation: {result.message}")
         # AutoGraph runs a function as `tf__name`, from a file of its own.

@@ -43,6 +43,7 @@ class Declaration:
     cases: Rules
     raises: Mapping[str, Trigger | Sequence[Trigger]]
     hard: Mapping[str, Hard]
+    bounded: Sequence[str]
     ensures: Mapping[str, Callable[..., Any]]
     gradient: str | Callable[..., Any]
     random: bool
@@ -62,6 +63,7 @@ def spec(
     cases: Rules | None = None,
     raises: Mapping[str, Trigger | Sequence[Trigger]] | None = None,
     hard: Mapping[str, Hard] | None = None,
+    bounded: Sequence[str] = (),
     ensures: Mapping[str, Callable[..., Any]] | None = None,
     gradient: Literal["numeric", "none"] | Callable[..., Any] = "numeric",
     random: bool = False,
@@ -91,6 +93,8 @@ def spec(
         raises: For each `Raises` entry, one or more triggers: rules that replace those of
             `cases`, or a string of code that runs as an example does.
         hard: Difficult inputs beyond the generic ones.
+        bounded: The `Float` tensors that are defined only on what their rules give, as
+            probabilities are. The generic hard inputs scale and shift all the others.
         ensures: Conditions that hold for every result. Each may also ask for `outputs`.
         gradient: `"numeric"` if it is the reference's derivative, or `"none"`. A function spec
             with a custom gradient gives a function that may also ask for `cotangent` and returns
@@ -120,6 +124,7 @@ def spec(
         cases=cases or {},
         raises=raises or {},
         hard=hard or {},
+        bounded=bounded,
         ensures=ensures or {},
         gradient=gradient,
         random=random,

@@ -20,6 +20,8 @@ class LayerNorm(keras.Layer):
         self.axis, self.epsilon, self.center, self.scale = axis, epsilon, center, scale
         self.supports_masking = True
         self.check_epsilon()
+        if not {center, scale} <= {True, False}:
+            raise ValueError(f"`center` and `scale` must be booleans, not {center} and {scale}.")
 
     def check_epsilon(self):
         if not 0 <= self.epsilon < math.inf:
@@ -80,8 +82,8 @@ class ShakeShake(keras.Layer):
     def __init__(self, *, forward="shake", backward="shake", per_example=True, seed=None, **kwargs):
         super().__init__(**kwargs)
         self.forward, self.backward = forward.lower(), backward.lower()
-        self.per_example, self.seed = per_example, seed
-        self.generator = keras.random.SeedGenerator(seed)
+        self.per_example, self.seed = per_example, None if seed is None else int(seed)
+        self.generator = keras.random.SeedGenerator(self.seed)
         self.supports_masking = True
 
     def next_seed(self):
@@ -152,3 +154,37 @@ class Center(keras.Layer):
 
 def two_layer_loss(x, w1, b1, w2, b2, t):
     return tf.reduce_sum((tf.sigmoid((x @ w1 + b1) @ w2 + b2) - t) ** 2) / 2
+
+
+class Attend(keras.Layer):
+    def call(self, inputs, logits):
+        weights = self.softmax(logits)
+        return [inputs * weights, weights]
+
+    def softmax(self, logits):
+        return tf.nn.softmax(logits)
+
+    def compute_mask(self, inputs, mask):
+        return [mask, mask]
+
+
+class SummedEmbedding(keras.Layer):
+    initializer = "glorot_uniform"
+
+    def build(self, shape):
+        self.table = self.add_weight((4, 8), self.initializer, name="table")
+
+    def call(self, inputs):
+        return tf.cumsum(tf.gather(self.table, inputs), 1)
+
+
+class Jitter(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.generator = keras.random.SeedGenerator()
+
+    def call(self, inputs, training=False):
+        return inputs + self.noise(inputs) if training else inputs
+
+    def noise(self, x):
+        return keras.random.normal(tf.shape(x), dtype=x.dtype, seed=self.generator)

@@ -71,3 +71,60 @@ def two_layer_loss(x, w1, b1, w2, b2, t):
     """
     y = 1 / (1 + np.exp(-((x @ w1 + b1) @ w2 + b2)))
     return np.sum((y - t) ** 2) / 2
+
+
+@spec(target="plain_layers:Attend", cases={"logits": lambda rng, shape: 2 * rng.normal(size=shape)})
+class Attend(Layer):
+    """Weighs the inputs by a softmax, and returns the weights too.
+
+    Call arguments:
+        inputs: `Float[batch time depth]`.
+        logits: `Float[batch time depth]`.
+        mask: `Bool[batch time]`. Passed on to both outputs.
+
+    Returns:
+        `[Float[batch time depth], Float[batch time depth]]`.
+    """
+
+    def call(self, inputs, logits, mask):
+        weights = np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
+        return Result([inputs * weights, weights], mask=[mask, mask])
+
+
+@spec(target="plain_layers:SummedEmbedding", causal=True)
+class SummedEmbedding(Layer):
+    """Sums the embeddings of the ids so far.
+
+    Call arguments:
+        inputs: `Int[batch time]`.
+
+    Returns:
+        `Float[batch time 8]`.
+    """
+
+    def weights(self, input_shape):
+        return [Weight("table", (4, 8), "glorot_uniform")]
+
+    def call(self, inputs, weights):
+        return weights["table"][inputs].cumsum(1)
+
+
+@spec(target="plain_layers:Jitter")
+class Jitter(Layer):
+    """Adds standard normal noise in training.
+
+    Call arguments:
+        inputs: `Float[batch depth]`.
+
+    Returns:
+        `Float[batch depth]`.
+    """
+
+    def draw_noise(self, rng, input_shape):
+        return {"jitter": rng.normal(size=input_shape)}
+
+    def recover_noise(self, probe, inputs):
+        return {"jitter": probe(np.zeros_like(inputs))[0]}
+
+    def call(self, inputs, noise):
+        return inputs if noise is None else inputs + noise["jitter"]

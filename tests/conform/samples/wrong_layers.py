@@ -1,6 +1,7 @@
 """Mistakes that people really make, each with the spec it breaks and the check that shows it."""
 
 import keras
+import numpy as np
 import plain_layers as plain
 import tensorflow as tf
 
@@ -236,3 +237,59 @@ def stock_recomputation(fn):
 @caught_by("laws", "recompute_grad", saying="No block runs a second time")
 def recomputes_nothing(fn):
     return fn
+
+
+@caught_by("hard_inputs", "Attend", saying="is nan")
+class UnstabilizedSoftmax(plain.Attend):
+    def softmax(self, logits):
+        return tf.exp(logits) / tf.reduce_sum(tf.exp(logits), -1, keepdims=True)
+
+
+@caught_by("masks", "Attend", saying="The mask of output 1")
+class MasksOnlyTheFirstOutput(plain.Attend):
+    def compute_mask(self, inputs, mask):
+        return [mask, None]
+
+
+@caught_by("weights", "SummedEmbedding", saying="another distribution")
+class OneSidedInitializer(plain.SummedEmbedding):
+    @property
+    def initializer(self):
+        return keras.initializers.RandomUniform(0, 0.7)
+
+
+@caught_by("causality", "SummedEmbedding", saying="The output")
+class SumsTheFuture(plain.SummedEmbedding):
+    def call(self, inputs):
+        return tf.cumsum(tf.gather(self.table, inputs), 1, reverse=True)
+
+
+@caught_by("randomness", "Jitter", saying="the extremes")
+class TruncatedNoise(plain.Jitter):
+    def noise(self, x):
+        return keras.random.truncated_normal(tf.shape(x), dtype=x.dtype, seed=self.generator)
+
+
+@caught_by("reference", "Jitter", saying="does not repeat")
+class NumpyNoise(plain.Jitter):
+    def noise(self, x):
+        return np.random.normal(size=x.shape).astype(self.compute_dtype)
+
+
+@caught_by("reference", "Jitter", saying="The output")
+class NoisyAtInference(plain.Jitter):
+    def call(self, inputs):
+        return inputs + self.noise(inputs)
+
+
+@caught_by("hard_inputs", "LayerNorm", saying="not finite")
+class DividesByZeroOnConstantRows(plain.LayerNorm):
+    def deviation(self, variance):
+        return tf.sqrt(tf.where(variance > 0, variance + self.epsilon, 0))
+
+
+@caught_by("shapes", "Center", saying="Give it an `input_spec`")
+class TilesItsWeights(plain.Center):
+    def call(self, inputs, training=False):
+        rows = tf.reshape(inputs, [-1, self.average.shape[0]])
+        return tf.reshape(super().call(rows, training), tf.shape(inputs))

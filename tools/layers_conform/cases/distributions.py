@@ -44,6 +44,7 @@ def widest_gap(actual: Samples, expected: Samples, slack: float) -> Gap:
         ours, theirs = (np.stack(side, axis=1) for side in zip(*columns, strict=True))
         marginals[f"the level of {name}"] = (ours.mean(1), theirs.mean(1))
         marginals[f"the spread of {name}"] = (abs(ours - 0.5).mean(1), abs(theirs - 0.5).mean(1))
+        marginals[f"the extremes of {name}"] = (abs(ours - 0.5).max(1), abs(theirs - 0.5).max(1))
         for index in range(0, len(columns), math.ceil(len(columns) / _MOST_ELEMENTS)):
             labels.append(f"{name}.flat[{index}]")
             ranks.append(columns[index])
@@ -62,6 +63,12 @@ def widest_gap(actual: Samples, expected: Samples, slack: float) -> Gap:
         counts = (len(ours) // (lag + 1), len(theirs) // (lag + 1))
         gaps.append(_gap(what, float(differences.max()), *counts, differences.size))
     return max(gaps, key=lambda gap: gap.size / gap.bound)
+
+
+def gap_from_uniform(ranks: Array) -> Gap:
+    """Compares values that should be uniform on [0, 1] with that distribution."""
+    size = _kolmogorov(ranks, (np.arange(len(ranks)) + 0.5) / len(ranks))
+    return _gap("the distribution", size, len(ranks), 4 * len(ranks), 1)
 
 
 def _ranked(ours: Array, theirs: Array, slack: float) -> tuple[Array, Array]:

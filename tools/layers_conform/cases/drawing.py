@@ -47,6 +47,11 @@ def redrawn(case: Case, changes: Mapping[str, Any], note: str = "") -> Case:
     return _Builder(case.spec, rules, recall, seed).build(True).replace(note=note)
 
 
+def another_batch(case: Case) -> Case:
+    """Returns `case` with new values in its inputs, and the same shapes and weights."""
+    return case.with_values(redrawn(case, {VARIANT: case.names[VARIANT] + 1}).inputs)
+
+
 def resized(case: Case, sizes: Mapping[Axis, int], note: str = "") -> Case:
     """Builds `case` again with other sizes on some axes."""
     changes: dict[str, Any] = {}

@@ -17,19 +17,22 @@ Noise = Mapping[str, Array] | None
 
 @dataclasses.dataclass(frozen=True)
 class Expected:
-    """What the reference gives. `state` holds every weight after the call, changed or not."""
+    """What the reference gives. `state` holds every weight after the call, changed or not.
+
+    `masks` has an entry for each output, or only for the first if the spec gives just one.
+    """
 
     outputs: list[Array]
-    mask: Array | None
+    masks: list[Array | None]
     state: Values
 
     def real(self, index: int) -> Array:
         """Where an output is specified: everywhere but at masked positions."""
-        output = self.outputs[index]
-        if self.mask is None or self.mask.shape != output.shape[: self.mask.ndim]:
+        output, mask = self.outputs[index], self.masks[min(index, len(self.masks) - 1)]
+        if mask is None or mask.shape != output.shape[: mask.ndim]:
             return np.ones(output.shape, bool)
-        trailing = (1,) * (output.ndim - self.mask.ndim)
-        return np.broadcast_to(self.mask.reshape(self.mask.shape + trailing), output.shape)
+        trailing = (1,) * (output.ndim - mask.ndim)
+        return np.broadcast_to(mask.reshape(mask.shape + trailing), output.shape)
 
 
 def evaluate(case: Case, noise: Noise = None, *, seed: int = 0) -> Expected:
@@ -46,7 +49,6 @@ def evaluate(case: Case, noise: Noise = None, *, seed: int = 0) -> Expected:
                 case.weights, **arguments, mask=case.mask, training=case.training, noise=noise
             )
             outputs, mask = result.outputs, result.mask
-            mask = mask[0] if isinstance(mask, list | tuple) else mask  # The first output's.
             state |= {weight_key(name): value for name, value in result.state.items()}
         else:
             outputs = call_by_name(
@@ -54,7 +56,8 @@ def evaluate(case: Case, noise: Noise = None, *, seed: int = 0) -> Expected:
             )
     several = isinstance(outputs, list | tuple) and (not spec.returns or spec.returns.is_list)
     flat = [np.asarray(output) for output in (outputs if several else [outputs])]
-    return Expected(flat, None if mask is None else np.asarray(mask), state)
+    masks = mask[: len(flat)] if isinstance(mask, list | tuple) else [mask]
+    return Expected(flat, [None if m is None else np.asarray(m) for m in masks], state)
 
 
 def some_noise(case: Case, purpose: str = "noise") -> Noise:
@@ -72,6 +75,10 @@ def evaluate_checked(case: Case) -> Expected:
         if output.dtype.kind == "f" and not np.isfinite(output[expected.real(index)]).all():
             whose = "The output" if case.spec.self_referential else "The reference's own output"
             raise Violation(f"{whose} is not finite.")
+    if case.spec.self_referential and not case.training:
+        pairs = zip(expected.outputs, evaluate(case).outputs, strict=True)
+        if not all(np.allclose(first, again, equal_nan=True) for first, again in pairs):
+            raise Violation("Two calls at inference differ. Noise must be off there.")
     if not all(np.isfinite(value).all() for value in expected.state.values()):
         raise Violation("The state after the reference's call is not finite.")
     if (pattern := case.spec.returns) is not None:

@@ -113,8 +113,9 @@ def compare_form(
         trial.require(fits, f"The output is {output.dtype.name}, not {dtype}.")
     if case.mask is not None and spec.kind == "layer" and not spec.self_referential:
         trial.clause = spec.doc.call_arguments["mask"].clause
-        found, due = (None if m is None else m.tolist() for m in (observed.mask, expected.mask))
-        trial.require(found == due, f"The output's mask is {found}, not {due}.")
+        for index, masks in enumerate(zip(observed.masks, expected.masks, strict=False)):
+            found, due = (None if mask is None else mask.tolist() for mask in masks)
+            trial.require(found == due, f"The mask of output {index} is {found}, not {due}.")
     require_ensured(trial, case, outputs)
     trial.clause = clause
 

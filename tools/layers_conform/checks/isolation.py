@@ -6,7 +6,7 @@ They change those inputs enormously, which shows leaks too small for a compariso
 import numpy as np
 
 from layers_conform.cases.case import Case
-from layers_conform.cases.drawing import MASK_KIND
+from layers_conform.cases.drawing import MASK_KIND, another_batch
 from layers_conform.cases.precision import FLOAT32
 from layers_conform.cases.reference import (
     Expected,
@@ -46,22 +46,25 @@ def _observe(trial: Trial, case: Case) -> Observed:
 
 
 def _disturbed(case: Case, keys: list[str], region: Array, note: str) -> Case:
-    """Puts enormous values into `region`, which spans the leading axes of each of `keys`."""
+    """Changes the values in `region`, which spans the leading axes of each of `keys`."""
     changed = {}
     for key in keys:
         value = case.values[key]
-        wild = case.rng(f"disturbance {key}").normal(size=value.shape) * _ENORMOUS
+        if case.slots[key].role == "float":
+            wild = case.rng(f"disturbance {key}").normal(size=value.shape) * _ENORMOUS
+        else:  # Ids and labels must stay valid.
+            wild = another_batch(case).values[key]
         where = region.reshape(region.shape + (1,) * (value.ndim - region.ndim))
         changed[key] = np.where(where, wild, value)
     return FLOAT32.rounded(case.with_values(changed, note))
 
 
 def _sharing_axes(case: Case, key: str, count: int) -> list[str]:
-    """The float inputs whose first `count` axes are those of `key`."""
+    """The inputs whose first `count` axes are those of `key`."""
     axes = case.slots[key].axes[:count]
     if len(axes) < count or None in axes:
         return []
-    return [other for other in case.keys("float") if case.slots[other].axes[:count] == axes]
+    return [k for k in case.keys("float", "discrete") if case.slots[k].axes[:count] == axes]
 
 
 def _ignores_masked_values(trial: Trial, case: Case) -> None:
@@ -69,7 +72,7 @@ def _ignores_masked_values(trial: Trial, case: Case) -> None:
     for carrier, key in case.mask_keys().items():
         mask = case.values[key]
         keys = _sharing_axes(case, key, mask.ndim) if key == "mask" else [carrier]
-        disturbed = _disturbed(disturbed, keys, ~mask, "with enormous values at masked positions")
+        disturbed = _disturbed(disturbed, keys, ~mask, "with other values at masked positions")
     everywhere = [np.ones(output.shape, bool) for output in evaluate_checked(case).outputs]
     _require_no_influence(
         trial, case, disturbed, everywhere if case.spec.self_referential else None
@@ -114,12 +117,12 @@ def causality(trial: Trial) -> None:
 
 
 def _examples_do_not_mix(trial: Trial, case: Case) -> None:
-    first = next(iter(case.keys("float")), None)
+    first = next(iter(case.inputs), None)
     if first is None or case.values[first].ndim < 2 or (size := len(case.values[first])) < 2:
         raise Unsuitable
     last = np.arange(size) == size - 1
     keys = _sharing_axes(case, first, 1)
-    disturbed = _disturbed(case, keys, last, "with enormous values in the last example")
+    disturbed = _disturbed(case, keys, last, "with other values in the last example")
     # Batch statistics mix examples by design. A spec's reference says where; with no spec,
     # only inference can be held to it.
     promised = None
@@ -134,14 +137,14 @@ def _examples_do_not_mix(trial: Trial, case: Case) -> None:
 
 
 def _future_is_unseen(trial: Trial, case: Case) -> None:
-    first = case.keys("float")[0]
+    first = next(iter(case.inputs))
     batch, length = case.values[first].shape[:2]
     if length < 2:
         raise Unsuitable
     now = int(case.rng("now").integers(1, length))
     future = np.broadcast_to(np.arange(length) >= now, (batch, length))
     keys = _sharing_axes(case, first, 2) or [first]
-    disturbed = _disturbed(case, keys, future, f"with enormous values from step {now} on")
+    disturbed = _disturbed(case, keys, future, f"with other values from step {now} on")
     past = []
     for output in evaluate_checked(case).outputs:
         past.append(np.zeros(output.shape, bool))

@@ -73,7 +73,7 @@ def _large_batch(trial: Trial, case: Case) -> None:
         compare_gradients(trial, case, FLOAT32, None, mean, pooled)
         gradients = {key: value * len(picks) for key, value in mean.gradients.items()}
         gradients |= {k: v[picks] for k, v in small.gradients.items() if k in _batched_keys(case)}
-    wanted = Observed([output[picks] for output in small.outputs], None, {}, gradients)
+    wanted = Observed([output[picks] for output in small.outputs], [], {}, gradients)
     runs = {
         "in eager mode": run,
         "in a graph": modes.graph(instance),

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from layers_conform.cases.case import Case, Values, weight_key
-from layers_conform.cases.drawing import VARIANT, redrawn
+from layers_conform.cases.drawing import another_batch
 from layers_conform.cases.precision import FLOAT32, largest
 from layers_conform.cases.reference import Expected, evaluate, evaluate_checked
 from layers_conform.checks.agreement import (
@@ -59,12 +59,8 @@ def _mirrored(trial: Trial, strategy: Any, case: Case) -> Instance:
         return instance.load()
 
 
-def _other_batch(case: Case) -> Case:
-    return case.with_values(redrawn(case, {VARIANT: case.names[VARIANT] + 1}).inputs)
-
-
 def _results(trial: Trial, strategy: Any, case: Case) -> None:
-    instance, other = _mirrored(trial, strategy, case), _other_batch(case)
+    instance, other = _mirrored(trial, strategy, case), another_batch(case)
     run = on_replica(strategy, 1, other.inputs)(instance)
     noise = recover_noise(instance, run, evaluate_checked(case).outputs)
     expected = evaluate(case, noise)
@@ -93,7 +89,7 @@ def _compare_copies(trial: Trial, strategy: Any, instance: Instance, updates: li
 
 def _scores(trial: Trial, strategy: Any, case: Case) -> None:
     """A metric pools the replicas' batches; a loss is each one's, or its share of their mean."""
-    instance, other = _mirrored(trial, strategy, case), _other_batch(case)
+    instance, other = _mirrored(trial, strategy, case), another_batch(case)
     batches = strategy.experimental_distribute_values_from_function(
         lambda context: instance.tensors((case, other)[context.replica_id_in_sync_group].inputs)
     )

@@ -10,9 +10,10 @@ import numpy as np
 
 from layers_conform.cases import precision as policies
 from layers_conform.cases.case import Case
+from layers_conform.cases.distributions import gap_from_uniform
 from layers_conform.cases.drawing import resized
 from layers_conform.cases.precision import FLOAT32, Policy, largest
-from layers_conform.cases.reference import evaluate_checked, evaluate_derived
+from layers_conform.cases.reference import evaluate, evaluate_checked, evaluate_derived
 from layers_conform.checks.agreement import (
     agree,
     compare_outputs,
@@ -25,6 +26,7 @@ from layers_conform.running.instance import Instance, to_numpy
 from layers_conform.trial import Trial
 from layers_specs import Array, Hard, Weight
 
+_INITIALIZATIONS = 8
 _HARD_VALUES: dict[str, Callable[[Array], Array]] = {
     "a large mean": lambda x: x + 1e3,
     "a small scale": lambda x: x * 1e-3,
@@ -63,6 +65,8 @@ def _accumulates(trial: Trial, case: Case) -> None:
 
 
 def weights(trial: Trial) -> None:
+    ranks: dict[str, list[Array]] = {}
+
     def body(case: Case) -> None:
         instance = Instance(trial.target, case).build()
         declared = trial.spec.definition(**case.options).weights(case.input_shape)
@@ -70,6 +74,9 @@ def weights(trial: Trial) -> None:
         trial.require(len(variables) == len(declared), "Two weights share a name in the spec.")
         for weight in declared:
             _compare_weight(trial, weight, variables[weight.name])
+            if hasattr(_initializer(weight), "seed") and math.prod(weight.shape):
+                what = f"{weight.name.rpartition('/')[2]} ({weight.initializer})"
+                ranks.setdefault(what, []).append(_ranks(weight, variables[weight.name].numpy()))
         random = [
             w.name for w in declared if hasattr(_initializer(w), "seed") and math.prod(w.shape)
         ]
@@ -77,6 +84,18 @@ def weights(trial: Trial) -> None:
         trial.require(len(set(starts)) == len(starts), f"Some of {random} start with equal values.")
 
     trial.for_cases(16 if trial.thorough else 8, body)
+    for what, each in ranks.items():  # One weight is too small a sample, so cases are pooled.
+        gap = gap_from_uniform(np.concatenate(each))
+        trial.within(f"The initial {what} has another distribution.", gap.size, gap.bound)
+
+
+def _ranks(weight: Weight, values: Array) -> Array:
+    """Where each of `values` falls, from 0 to 1, among draws of the declared initializer."""
+    values = values.ravel()
+    draws = [to_numpy(_initializer(weight)(weight.shape)) for _ in range(_INITIALIZATIONS)]
+    known = np.sort(np.ravel(draws))
+    jitter = np.random.default_rng(0).random(values.size)
+    return np.asarray((np.searchsorted(known, values) + jitter) / (known.size + 1))
 
 
 def _initializer(weight: Weight) -> Any:
@@ -97,15 +116,12 @@ def _compare_weight(trial: Trial, weight: Weight, variable: keras.Variable) -> N
     for role, module in (("regularizer", keras.regularizers), ("constraint", keras.constraints)):
         found, due = (module.serialize(module.get(getattr(w, role))) for w in (variable, weight))
         trial.require(found == due, f"The {role} of {name} is {found}, not {due}.")
-    wanted, initializer = weight.initializer, _initializer(weight)
-    sample = to_numpy(initializer(weight.shape))
-    if not hasattr(initializer, "seed"):
-        trial.close(f"The initial {name}", value, sample, 1e-6 * largest(sample))
-    elif value.size >= 64:
-        ratio = np.sqrt(np.mean(value**2) / np.mean(sample**2))
-        trial.within(f"The initial {name} is not {wanted}.", abs(float(np.log(ratio))), 0.7)
+    initializer = _initializer(weight)
+    if hasattr(initializer, "seed"):
+        trial.require(value.size < 2 or value.std() > 0, f"The initial {name} is not random.")
     else:
-        trial.require(value.size < 2 or value.std() > 0, f"The initial {name} is not {wanted}.")
+        wanted = to_numpy(initializer(weight.shape))
+        trial.close(f"The initial {name}", value, wanted, 1e-6 * largest(wanted))
 
 
 def hard_inputs(trial: Trial) -> None:
@@ -114,7 +130,7 @@ def hard_inputs(trial: Trial) -> None:
             with contextlib.suppress(Unsuitable):
                 _agree_if_defined(trial, harder, FLOAT32)
 
-    trial.for_cases(_count(trial, 5), body)
+    trial.for_cases(_count(trial, 4), body)
     for quotation, hard in trial.spec.declared.hard.items():
         trial.clause = trial.spec.doc.quoted(quotation)
         trial.for_cases(
@@ -125,11 +141,13 @@ def hard_inputs(trial: Trial) -> None:
 
 
 def _harder_values(case: Case) -> Iterator[Case]:
-    """Alters the first float argument whose values the spec leaves free."""
-    free = [key for key in case.keys("float") if case.slots[key].argument not in case.rules]
-    keys = [key for key in free if case.slots[key].argument == case.slots[free[0]].argument]
-    for note, harden in _HARD_VALUES.items() if keys else ():
-        yield case.with_values({k: np.array(harden(case.values[k])) for k in keys}, f"with {note}")
+    """Alters each float argument in turn."""
+    for argument in case.spec.tensors:
+        keys = [key for key in case.keys("float") if case.slots[key].argument == argument]
+        if keys and argument not in case.spec.declared.bounded:
+            for note, harden in _HARD_VALUES.items():
+                values = {key: np.array(harden(case.values[key])) for key in keys}
+                yield case.with_values(values, f"with {note} in {argument}")
 
 
 def _harder_shapes(case: Case) -> Iterator[Case]:
@@ -146,6 +164,9 @@ def _harder_shapes(case: Case) -> Iterator[Case]:
 def _agree_if_defined(trial: Trial, case: Case, policy: Policy) -> None:
     """Compares values, and requires finite gradients, where the dtype can hold the result."""
     trial.case = case = policy.rounded(case)
+    if case.spec.self_referential:  # An overflow to infinity may be right, but NaN is not.
+        has_nan = any(np.isnan(output).any() for output in evaluate(case).outputs)
+        trial.require(not has_nan, "The output is NaN.")
     expected = evaluate_derived(case)
     results = [*expected.outputs, *expected.state.values()]
     if max(map(largest, results)) > np.sqrt(policy.largest) * 16:
@@ -191,8 +212,9 @@ def precision(trial: Trial) -> None:
                 trial.require(dtype == policy.wide_dtype, f"{key} is stored as {dtype}.")
             run_and_compare(trial, instance, modes.eager(instance), expected, gradients=True)
             for harder in _harder_values(case):
-                if harder.note == "with a large scale":  # Its squares overflow float16.
-                    _agree_if_defined(trial, harder, policy)
+                if "a large scale" in harder.note:  # Its squares overflow float16.
+                    with contextlib.suppress(Unsuitable):
+                        _agree_if_defined(trial, harder, policy)
 
         with trial.circumstance(f"in {policy.name}"):
             trial.for_cases(_count(trial, 6), body)

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from layers_conform.errors import Clause, SpecError, suggest
 from layers_conform.reading.docstrings import Docstring, Entry, read_docstring
 from layers_conform.reading.patterns import Pattern
-from layers_specs import Layer, Loss, Metric
+from layers_specs import Hard, Layer, Loss, Metric
 from layers_specs._declare.decorator import Declaration, Trigger
 from layers_specs._declare.kinds import parameter_names
 
@@ -141,10 +141,37 @@ def read_spec(definition: Any) -> Spec:
     spec = Spec(
         definition.__name__, definition, definition.__declaration__, read_docstring(definition)
     )
+    _check_types(spec)
     _check_arguments(spec)
     _check_clauses_are_bound(spec)
     _check_rules(spec)
     return spec
+
+
+def _check_types(spec: Spec) -> None:
+    declared, where = spec.declared, spec.doc.whole
+    entries: dict[str, tuple[Any, str]] = {
+        "cases": (object, "{'rate': choice(0.1, 0.5)}"),
+        "raises": (Mapping | Sequence, "{'its words': {'rate': -1.0}}"),
+        "hard": (Hard, "{'its words': Hard({'rate': 0.999})}"),
+        "ensures": (Callable, "{'its words': lambda outputs: outputs >= 0}"),
+        "laws": (Sequence, "{'its words': 'same_values'}"),
+        "exceptions": (str, "{'litert': 'The reason.'}"),
+    }
+    for argument, (kind, example) in entries.items():
+        given = getattr(declared, argument)
+        if not isinstance(given, Mapping) or not all(isinstance(v, kind) for v in given.values()):
+            raise SpecError(where, f"Write `{argument}` as {example}, not {given!r}.")
+    for name, rule in declared.cases.items():
+        if isinstance(rule, list | set | range) and name not in spec.tensors:
+            raise SpecError(
+                where,
+                f"The rule for `{name}` is {rule!r}. To draw one of its values write "
+                f"choice(*{rule!r}); to pass it whole write choice({rule!r}).",
+            )
+    for name in [declared.bounded] if isinstance(declared.bounded, str) else declared.bounded:
+        if name not in spec.tensors or isinstance(declared.bounded, str):
+            raise SpecError(where, f"`bounded` must list some of {[*spec.tensors]}, not {name!r}.")
 
 
 def _check_arguments(spec: Spec) -> None:

@@ -25,7 +25,7 @@ class Observed:
     """What one run gave. A gradient that TensorFlow does not find is zero here."""
 
     outputs: list[Array]
-    mask: Array | None
+    masks: list[Array | None]
     state: Values
     gradients: Values
 
@@ -147,19 +147,19 @@ class Instance:
         return self.object(*first, **renamed, **extra)
 
     def apply(self, tensors: Tensors, *, training: bool | None) -> tuple[list[Any], Any]:
-        """Returns the outputs and their mask. With `training=None` a layer inherits it."""
+        """Returns the outputs and their masks. With `training=None` a layer inherits it."""
         kind = self.case.spec.kind
         if kind == "metric":
             self.object.reset_state()
         if kind in ("loss", "metric"):
-            return [self.score(tensors)], None
+            return [self.score(tensors)], [None]
         takes_training = kind == "layer" and training is not None and _takes_training(self.object)
         extra = {"training": training} if takes_training else {}
         outputs = self.call(self.masked_arguments(tensors), **extra)
         returns = self.case.spec.returns
         several = isinstance(outputs, list | tuple) and (not returns or returns.is_list)
         flat = list(outputs) if several else [outputs]
-        return flat, keras_mask(flat[0])
+        return flat, [keras_mask(output) for output in flat]
 
     def score(self, tensors: Tensors) -> Any:
         """Gives one batch to a loss or a metric."""
@@ -178,20 +178,20 @@ class Instance:
     def forward_and_backward(self, tensors: Tensors, cotangents: list[Any] | None) -> Tensors:
         """Returns outputs, mask and gradients as tensors, in eager mode or in a graph."""
         if cotangents is None:
-            outputs, mask = self.apply(tensors, training=self.case.training)
-            return {"outputs": outputs, "mask": mask, "gradients": {}}
+            outputs, masks = self.apply(tensors, training=self.case.training)
+            return {"outputs": outputs, "masks": masks, "gradients": {}}
         sources = {key: tensors[key] for key in self.case.keys("float")}
         with tf.GradientTape() as tape:
             tape.watch(sources)
-            outputs, mask = self.apply(tensors, training=self.case.training)
+            outputs, masks = self.apply(tensors, training=self.case.training)
             total = weighted_sum(outputs, cotangents)
         sources |= self.trainable()
-        return {"outputs": outputs, "mask": mask, "gradients": gradients_of(tape, total, sources)}
+        return {"outputs": outputs, "masks": masks, "gradients": gradients_of(tape, total, sources)}
 
     def observed(self, result: Tensors) -> Observed:
         return Observed(
             outputs=[to_numpy(output) for output in result["outputs"]],
-            mask=None if result["mask"] is None else to_numpy(result["mask"]),
+            masks=[None if mask is None else to_numpy(mask) for mask in result["masks"]],
             state=self.state(),
             gradients={key: to_numpy(value) for key, value in result["gradients"].items()},
         )

@@ -94,7 +94,7 @@ def fit(instance: Instance) -> Run:
     def run(values: Values, cotangents: list[Array] | None) -> Observed:
         state = instance.state()
         if instance.case.spec.kind in ("loss", "metric"):
-            return Observed([_fit_score(instance, values)], None, state, {})
+            return Observed([_fit_score(instance, values)], [None], state, {})
         rehearsal = in_graph(values, None)
         instance.restore_state()
         given = cotangents or [np.zeros(output.shape) for output in rehearsal.outputs]
@@ -110,7 +110,7 @@ def fit(instance: Instance) -> Run:
         outputs = zip(model.recorded, rehearsal.outputs, strict=True)
         return Observed(
             outputs=[variable.numpy().astype(like.dtype) for variable, like in outputs],
-            mask=rehearsal.mask,
+            masks=rehearsal.masks,
             state=instance.state(),
             gradients={key: optimizer.gradient(v).numpy() for key, v in sources.items()},
         )

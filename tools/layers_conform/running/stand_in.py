@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import inspect
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -43,10 +44,12 @@ class _Oracle:
     def built(self, inputs: Any) -> Any:
         key = repr(_each(np.shape, inputs))
         if key not in self._layers:
+            state = random.getstate()  # Keras draws seeds from it, and Hypothesis watches it.
             with global_policy(self._dtype):
                 dtype = self._dtype if takes_dtype(self._target) else None
                 layer = construct(self._target, self._options, dtype)
                 layer(_each(self._tensor, inputs))
+            random.setstate(state)
             self._layers[key] = layer
         return self._layers[key]
 
@@ -90,6 +93,8 @@ def stand_in_spec(target: Adapter, inputs: str | None, arguments: str | None) ->
 
     cases: dict[str, Any] = {n: choice(5, 6, 8) for n in _size_names(pattern)[1:]}
     cases |= {option: choice(value) for option, value in options.items()}
+    if all(element.dtype in ("Int", "Num") for element in pattern.elements):
+        cases["inputs"] = lambda rng, shape: rng.integers(0, 2, shape)  # Valid as nearly any id.
     fields = list(options)
     if plain.is_layer and _is_random(plain, sample):
         cases["training"] = False
@@ -178,6 +183,8 @@ def _resolves_float64(oracle: _Oracle, sample: Any) -> bool:
 
     try:
         start = nudged(0.0)
+        if not np.allclose(start, nudged(0.0)):
+            return True  # Noise at inference hides the answer, and every check will report it.
         fine, coarse = ((nudged(size) - start) / size for size in (1e-10, 1e-5))
     except Exception:
         return False
