@@ -65,8 +65,8 @@ def _is_sampled(mutant: Mutant) -> bool:
 
 
 def _tasks(mutant: Mutant, baselines: Sequence[Baseline]) -> list[Task]:
-    """The checks that call the mutated function, cheapest first."""
-    reaching = [each for each in baselines if mutant.function in each.functions]
+    """The checks that call the mutated function or read its signature, cheapest first."""
+    reaching = [b for b in baselines if mutant.function in b.functions or b.task[1] == "signature"]
     return [each.task for each in sorted(reaching, key=lambda each: each.seconds)]
 
 

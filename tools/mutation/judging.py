@@ -72,8 +72,6 @@ def baseline(specs: tuple[str, ...], checks: tuple[str, ...]) -> list[Baseline]:
 
 def first_failure(mutant: Mutant, tasks: list[Task]) -> str | None:
     """Returns the first of `tasks` that fails on the mutant."""
-    if not tasks:
-        return None
     folder = Path(tempfile.mkdtemp())
     shutil.copytree(LIBRARY, folder / LIBRARY, ignore=shutil.ignore_patterns("examples"))
     (folder / mutant.path).write_text(mutant.source(), "utf-8")

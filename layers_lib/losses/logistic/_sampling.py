@@ -67,6 +67,10 @@ def sample_discretized_mix_logistic(
         [[204.0]]
         >>> sample_discretized_mix_logistic([[0.0, 5.0, -7.0]], 1, value_range=(-1, 1))
         [[1.000]]
+        >>> def draw(seed):
+        ...     return sample_discretized_mix_logistic(np.zeros((9, 3)), 1, seed=np.array(seed))
+        >>> np.array_equal(draw([1, 2]), draw([1, 2])), np.array_equal(draw([1, 2]), draw([1, 3]))
+        (True, False)
 
     References:
         Salimans, Karpathy, Chen and Kingma, 2017, "PixelCNN++", arXiv:1701.05517.

@@ -1,5 +1,7 @@
 """Checks of first and second derivatives."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -30,15 +32,24 @@ def first_order(trial: Trial) -> None:
 
 
 def second_order(trial: Trial) -> None:
-    trial.for_cases(6, lambda case: _second_order(trial, case, compiled=False))
+    trial.for_cases(6, lambda case: _second_order(trial, case))
     with trial.circumstance("in a graph"):
-        trial.for_cases(1, lambda case: _second_order(trial, case, compiled=True))
+        trial.for_cases(1, lambda case: _second_order(trial, case, whole=tf.function))
+    with trial.circumstance("with tapes outside a traced call"):
+        trial.for_cases(1, lambda case: _second_order(trial, case, forward=tf.function))
 
 
-def _second_order(trial: Trial, case: Case, compiled: bool) -> None:
+def _as_it_is(function: Any) -> Any:
+    return function
+
+
+def _second_order(
+    trial: Trial, case: Case, *, whole: Any = _as_it_is, forward: Any = _as_it_is
+) -> None:
     """Differentiates `gradient . direction`, as a gradient penalty does.
 
-    The incoming gradient is a source too: in a model, it depends on the weights.
+    The incoming gradient is a source too: in a model, it depends on the weights. `whole`
+    wraps all the differentiation, and `forward` only the call.
     """
     expected = evaluate_checked(case)
     instance = Instance(trial.target, case).build().load()
@@ -53,6 +64,8 @@ def _second_order(trial: Trial, case: Case, compiled: bool) -> None:
     inner, outer = direction("inner"), direction("outer")
     shifts = random_cotangents(case.replace(seed=case.seed + 1), expected, FLOAT32)
 
+    apply = forward(instance.apply)
+
     def differentiate(tensors: Tensors) -> Tensors:
         shift = tf.zeros((), tf.float64)
         sources = {key: tensors[key] for key in case.keys("float")} | instance.trainable()
@@ -60,7 +73,7 @@ def _second_order(trial: Trial, case: Case, compiled: bool) -> None:
             outer_tape.watch([sources, shift])
             with tf.GradientTape() as inner_tape:
                 inner_tape.watch(sources)
-                outputs, _ = instance.apply(tensors, training=case.training)
+                outputs, _ = apply(tensors, training=case.training)
                 shifted = [
                     c + shift * s for c, s in zip(map(tf.constant, cotangents), shifts, strict=True)
                 ]
@@ -70,7 +83,7 @@ def _second_order(trial: Trial, case: Case, compiled: bool) -> None:
         return gradients_of(outer_tape, penalty, sources | {_COTANGENT: shift})
 
     instance.restore_state()
-    found = (tf.function(differentiate) if compiled else differentiate)(instance.tensors())
+    found = whole(differentiate)(instance.tensors())
 
     def curvature(around: Case, key: str) -> derivatives.Estimate:
         def penalty(distance: float) -> float:

@@ -6,7 +6,7 @@ The batch repeats a small case's examples in random order, so the reference need
 import numpy as np
 
 from layers_conform.cases.case import Case
-from layers_conform.cases.precision import FLOAT32, largest
+from layers_conform.cases.precision import FLOAT32, FLOAT64, Policy, largest
 from layers_conform.cases.reference import Expected, evaluate, evaluate_checked
 from layers_conform.checks.agreement import compare_gradients, random_cotangents, run_and_compare
 from layers_conform.checks.shapes import symbolic_inputs, traced_once
@@ -27,7 +27,10 @@ def large_inputs(trial: Trial) -> None:
     def plain(case: Case) -> bool:
         return not (case.spec.has_noise and case.training) and len(case.first_axes) > 1
 
-    trial.for_cases(2, lambda case: _large_batch(trial, case), where=plain)
+    trial.for_cases(2, lambda case: _large_batch(trial, case, FLOAT32), where=plain)
+    if trial.spec.reference_roundoff < FLOAT32.roundoff:
+        with trial.circumstance("in float64"):
+            trial.for_cases(1, lambda case: _large_batch(trial, case, FLOAT64), where=plain)
 
 
 def _batched_keys(case: Case) -> list[str]:
@@ -52,25 +55,25 @@ def _require_independent_examples(case: Case, expected: Expected, size: int) -> 
             raise Unsuitable
 
 
-def _large_batch(trial: Trial, case: Case) -> None:
+def _large_batch(trial: Trial, case: Case, policy: Policy) -> None:
     batch, expected = case.first_axes[0], evaluate_checked(case)
     if batch is None or (size := len(case.values[_batched_keys(case)[0]])) < 2:
         raise Unsuitable
     _require_independent_examples(case, expected, size)
     widest = max(value.size for value in (*case.inputs.values(), *expected.outputs))
     picks = case.rng("picks").integers(0, size, min(_ELEMENTS * size // widest, _MOST_EXAMPLES) | 1)
-    instance = Instance(trial.target, case).build().load()
+    instance = Instance(trial.target, case, policy).build().load()
     run = modes.eager(instance)
     small = run_and_compare(trial, instance, run, expected, gradients=True)
     gradients, cotangents = {}, None
     if case.spec.differentiable:
-        each = random_cotangents(case, expected, FLOAT32)
+        each = random_cotangents(case, expected, policy)
         cotangents = [cotangent[picks] for cotangent in each]
         shares = np.bincount(picks, minlength=size) / len(picks)
         pooled = [np.einsum("b...,b->b...", cotangent, shares) for cotangent in each]
         instance.restore_state()
         mean = run(case.inputs, pooled)
-        compare_gradients(trial, case, FLOAT32, None, mean, pooled)
+        compare_gradients(trial, case, policy, None, mean, pooled)
         gradients = {key: value * len(picks) for key, value in mean.gradients.items()}
         gradients |= {k: v[picks] for k, v in small.gradients.items() if k in _batched_keys(case)}
     wanted = Observed([output[picks] for output in small.outputs], [], {}, gradients)
@@ -80,7 +83,7 @@ def _large_batch(trial: Trial, case: Case) -> None:
         "with an unknown batch size": traced_once(instance, symbolic_inputs(instance, {batch})),
     }
     trial.case = large = _repeated(case, picks)
-    for words, run in runs.items():
+    for words, run in [*runs.items()][: None if policy is FLOAT32 else 1]:
         instance.restore_state()
         with trial.circumstance(words):
             _compare(trial, case, run(large.inputs, cotangents), wanted, expected, picks)
