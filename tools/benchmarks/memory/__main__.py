@@ -11,6 +11,7 @@ from benchmarks.memory import measuring, workloads
 
 _SUITES: dict[str, Callable[[], workloads.Workload]] = {
     "mlp": workloads.mlp,
+    "mlp_without_dropout": functools.partial(workloads.mlp, rate=0.0),
     "reversible_8": functools.partial(workloads.reversible, 8),
     "reversible_80": functools.partial(workloads.reversible, 80),
     "cross_entropy": functools.partial(workloads.cross_entropy, 0.0),

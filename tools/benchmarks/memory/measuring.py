@@ -1,5 +1,6 @@
 """Reads a training step's peak memory, on Linux, and the error of its gradients."""
 
+import ctypes
 import dataclasses
 import multiprocessing
 import os
@@ -43,6 +44,7 @@ def _status_mib(field: str) -> float:
 
 
 def _peak_mib(step: Callable[[], Any]) -> float:
+    ctypes.CDLL(None).malloc_trim(0)  # Else the step hides in what the compiler has freed.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = _status_mib("VmRSS")
     step()

@@ -57,7 +57,7 @@ class Branch(keras.Layer):
         return x + y if self.residual else y
 
 
-def _built(count: int, width: int, *, residual: bool, rate: float = 0.1) -> list[Any]:
+def _built(count: int, width: int, *, residual: bool, rate: float) -> list[Any]:
     blocks = [Branch(width, residual=residual, rate=rate) for _ in range(count)]
     for block in blocks:
         block(tf.zeros((1, width)))
@@ -81,9 +81,9 @@ def _normal(*shape: int) -> Any:
     return tf.random.stateless_normal(shape, [0, 0])
 
 
-def mlp(depth: int = 32) -> Workload:
+def mlp(depth: int = 32, *, rate: float = 0.1) -> Workload:
     """Residual MLP blocks."""
-    blocks = _built(depth, WIDTH, residual=True)
+    blocks = _built(depth, WIDTH, residual=True, rate=rate)
     budgeted = ll.RecomputeStack(blocks, memory_budget=BUDGET_MIB * MIB)
     variants = {
         "Plain": _in_turn(blocks, _training),
