@@ -56,10 +56,14 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     Raises:
         TypeError: If `fn` is not callable.
+        TypeError: If `fn` is given a `KerasTensor`.
         ValueError: If `fn` does what cannot run twice: a stateful op such as those of
-            `tf.random`, an assignment to a `tf.Variable`, or a Keras assignment or random draw
-            inside `tf.cond`, a TensorFlow loop or an inner `tf.function`.
+            `tf.random`, an assignment to a `tf.Variable`, creating variables at every call, or a
+            Keras assignment or random draw inside `tf.cond`, a TensorFlow loop or an inner
+            `tf.function`.
         ValueError: If `fn` is seen to do something else on its second run.
+        InvalidArgumentError: If it reads a `tf.Variable` that changes before the gradient is taken.
+            Under XLA the gradient is NaN.
 
     Examples:
         >>> x = tf.Variable([1.0, 2.0])

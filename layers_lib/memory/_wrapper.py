@@ -44,6 +44,7 @@ class Recompute(keras.Layer):
     Raises:
         TypeError: If `layer` is not a Keras layer.
         ValueError: If `layer` does what cannot run twice, as `recompute_grad` defines it.
+        ValueError: If an `activity_regularizer` is given to the wrapper and not to `layer`.
 
     Examples:
         >>> Recompute(LayerNorm())(np.array([[1.0, 3.0]]))

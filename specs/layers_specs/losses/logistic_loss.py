@@ -260,13 +260,13 @@ class BitsPerDim(Metric):
 
 
 @spec(
+    cases={"components": choice(1, 2, 10.0), "channels": choice(1, 2, 3, 7)},
     raises={
         "less than 1": [
             "mix_logistic_parameter_count(0, 3)",
             "mix_logistic_parameter_count(10, 1.5)",
         ]
     },
-    utility=True,
 )
 def mix_logistic_parameter_count(components: int, channels: int) -> int:
     """Returns how many numbers a network must output at each position for a logistic mixture.

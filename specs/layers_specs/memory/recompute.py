@@ -6,22 +6,55 @@ from typing import Any
 from layers_specs import Array, Layer, Result, Shape, Weight, Weights, spec
 from layers_specs.memory._shared import BLOCKS, LAWS
 
-_STATEFUL_RANDOM = """
-with tf.GradientTape():
-    recompute_grad(lambda x: tf.nn.dropout(x, 0.5))(tf.ones(4))
+
+def _differentiated(fn: str, *, before: str = "", between: str = "", graph: bool = False) -> str:
+    """Code that takes the gradient of `fn` recomputed, with statements before and between."""
+    return f"""
+x, count, noise = tf.Variable([1.0, 2.0]), tf.Variable(0.0), keras.layers.Dropout(0.5)
+one, other = keras.Variable(1.0), keras.Variable(2.0)
+{before}
+def step():
+    with tf.GradientTape() as tape:
+        y = recompute_grad({fn})(x * 1)
+    {between}
+    return tape.gradient(y, x)
+{"tf.function(step, autograph=False)" if graph else "step"}()
 """
-_RAW_ASSIGNMENT = """
-count = tf.Variable(0.0)
-with tf.GradientTape():
-    recompute_grad(lambda x: x * count.assign_add(1.0))(tf.ones(4))
-"""
-_REBOUND_CLOSURE = """
-x, scales = tf.Variable(1.0), [tf.constant(2.0)]
-with tf.GradientTape() as tape:
-    y = recompute_grad(lambda x, scales=scales: x * scales[0])(x)
-scales[0] = tf.constant(3.0)
-tape.gradient(y, x)
-"""
+
+
+_NOISE = "lambda x: noise(x, training=True)"
+_UNREPEATABLE = [
+    *(
+        _differentiated(fn, graph=graph)
+        for graph in (False, True)
+        for fn in (
+            "lambda x: tf.nn.dropout(x, 0.5)",
+            "tf.function(lambda x: tf.nn.dropout(x, 0.5), autograph=False)",
+            "lambda x: x * count.assign_add(1.0)",
+            f"tf.function({_NOISE}, autograph=False)",
+        )
+    ),
+    _differentiated(f"lambda x: tf.cond(x[0] > 0, lambda: ({_NOISE})(x), lambda: x)", graph=True),
+    _differentiated(
+        "lambda x: tf.cond(x[0] > 0, lambda: tf.random.normal([2]), lambda: x)", graph=True
+    ),
+    _differentiated("lambda x: keras.layers.Dense(1)(x[None])"),
+    _differentiated("lambda x: x * tf.Variable(1.0)"),
+    _differentiated(
+        "lambda x: (one.assign(2.0), scaled(x))[1]",
+        before="scaled = tf.function(lambda x: x * one, autograph=False)",
+    ),
+]
+_CHANGED = [
+    _differentiated(fn, before=f"held = [{first}]", between=f"held[0] = {second}")
+    for fn, first, second in [
+        ("lambda x: x * held[0]", "tf.constant(2.0)", "tf.constant(3.0)"),
+        ("lambda x: x * held[0]", "2.0", "3.0"),
+        ("lambda x: x * held[0]", "one", "other"),
+        ("lambda x: x * held[0]", "one", "1.0"),
+        ("lambda x: held[0](x)", "tf.sin", "tf.reduce_sum"),
+    ]
+]
 
 
 @spec(
@@ -39,8 +72,12 @@ tape.gradient(y, x)
     probes=lambda block: {"fn": block()},
     raises={
         "not callable": "recompute_grad(3)",
-        "cannot run twice": [_STATEFUL_RANDOM, _RAW_ASSIGNMENT],
-        "seen to do something else": _REBOUND_CLOSURE,
+        "cannot run twice": _UNREPEATABLE,
+        "`KerasTensor`": "recompute_grad(abs)(keras.Input([2]))",
+        "that changes before": _differentiated(
+            "lambda x: x * count", between="count.assign(5.0)", graph=True
+        ),
+        "seen to do something else": _CHANGED,
     },
 )
 def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,10 +102,14 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     Raises:
         TypeError: If `fn` is not callable.
+        TypeError: If `fn` is given a `KerasTensor`.
         ValueError: If `fn` does what cannot run twice: a stateful op such as those of
-            `tf.random`, an assignment to a `tf.Variable`, or a Keras assignment or random draw
-            inside `tf.cond`, a TensorFlow loop or an inner `tf.function`.
+            `tf.random`, an assignment to a `tf.Variable`, creating variables at every call, or a
+            Keras assignment or random draw inside `tf.cond`, a TensorFlow loop or an inner
+            `tf.function`.
         ValueError: If `fn` is seen to do something else on its second run.
+        InvalidArgumentError: If it reads a `tf.Variable` that changes before the gradient is taken.
+            Under XLA the gradient is NaN.
 
     Examples:
         >>> x = tf.Variable([1.0, 2.0])
@@ -101,7 +142,11 @@ with tf.GradientTape():
         "Every call argument": ("any_arguments", "masks"),
     },
     probes=lambda block: {"layer": block()},
-    raises={"not a Keras layer": "Recompute(abs)", "cannot run twice": _RANDOM_LAYER},
+    raises={
+        "not a Keras layer": "Recompute(abs)",
+        "cannot run twice": _RANDOM_LAYER,
+        "is given to the wrapper": "Recompute(LayerNorm(), activity_regularizer='l2')",
+    },
 )
 class Recompute(Layer):
     """Runs a layer without keeping its activations for the backward pass.
@@ -128,6 +173,7 @@ class Recompute(Layer):
     Raises:
         TypeError: If `layer` is not a Keras layer.
         ValueError: If `layer` does what cannot run twice, as `recompute_grad` defines it.
+        ValueError: If an `activity_regularizer` is given to the wrapper and not to `layer`.
 
     Examples:
         >>> Recompute(LayerNorm())(np.array([[1.0, 3.0]]))

@@ -18,7 +18,7 @@ import tensorflow as tf
 from benchmarks.memory.workloads import MIB, Workload
 
 # By default freed tensors stay with the process, and its size shows almost nothing.
-_RETURN_FREED_MEMORY = {"TF_ENABLE_ONEDNN_OPTS": "0", "MALLOC_MMAP_THRESHOLD_": "65536"}
+_RETURN_FREED_MEMORY = {"TF_ENABLE_ONEDNN_OPTS": "0", "MALLOC_MMAP_THRESHOLD_": "8192"}
 _READINGS = 3
 
 

@@ -24,12 +24,14 @@ _COMPILERS: dict[str, Callable[[Any], Any]] = {
     "in a graph": tf.function,
     "under XLA": lambda step: tf.function(step, jit_compile=True),
 }
+_TAPE_OUTSIDE = "with the tape outside a traced call"
 _BLOCKS: dict[str, type[probes.Block]] = {
     "masks": probes.MaskedBlock,
     "losses": probes.LossBlock,
     "closures": probes.ClosureBlock,
     "sparse_gradients": probes.EmbeddingBlock,
     "weight_updates": probes.UpdatingBlock,
+    "unbuilt": probes.LazyBlock,
     "any_arguments": probes.ArgumentsBlock,
 }
 _COMPARISONS = ("same_values", "same_gradients", "state_updated_once")
@@ -51,14 +53,14 @@ def laws(trial: Trial) -> None:
     runs = [("", words) for words in _COMPILERS]
     if trial.thorough:
         runs += [(law, words) for law in situations for words in list(_COMPILERS)[:2]]
+        runs += [(law, _TAPE_OUTSIDE) for law in ("", "closures") if not law or law in clauses]
     for situation, words in runs:
         trial.case = f"{_STEPS} training steps on {list(_SHAPE)}, with dropout and batch norm"
         trial.clause = clauses.get(situation, trial.spec.doc.formula)
         trial.cases += 1
         with trial.circumstance(f"{words}, with {situation}" if situation else words):
             expected, actual = (
-                _Training(trial, situation, wrapped).run(_COMPILERS[words])
-                for wrapped in (False, True)
+                _Training(trial, situation, wrapped).run(words) for wrapped in (False, True)
             )
             relative = 1e-2 if situation == "mixed_precision" else 1e-4
             for law in (law for law in _COMPARISONS if law in clauses):
@@ -69,7 +71,7 @@ def laws(trial: Trial) -> None:
                     trial.close(what, found[what], wanted, relative * max(largest(wanted), 1.0))
             if situation == "sparse_gradients":
                 trial.require(actual.sparse == expected.sparse, "A sparse gradient became dense.")
-            if "recomputes" in clauses:
+            if "recomputes" in clauses and words != _TAPE_OUTSIDE:  # It traces both passes at once.
                 trial.clause = clauses["recomputes"]
                 trial.require(actual.calls_in_backward_pass, "No block runs a second time.")
 
@@ -92,6 +94,7 @@ class _Training:
         self._trial, self._situation, self._wrapped = trial, situation, wrapped
         self._blocks: list[Any] = []
         self._record = _Record()
+        self._call = self._forward
 
     def _new_block(self) -> probes.Block:
         kind = _BLOCKS.get(self._situation, probes.Block)
@@ -109,8 +112,10 @@ class _Training:
             return plain
         return lambda inputs, **kwargs: plain.compose(inputs, keras.ops, **kwargs)
 
-    def run(self, compiler: Callable[[Any], Any]) -> _Record:
-        situation = self._situation
+    def run(self, mode: str) -> _Record:
+        situation, compiler = self._situation, _COMPILERS.get(mode, lambda step: step)
+        if mode == _TAPE_OUTSIDE:
+            self._call = tf.function(self._forward)
         strategy = mirrored_strategy() if situation == "replicas" else None
         policy = "mixed_float16" if situation == "mixed_precision" else "float32"
         with global_policy(policy), strategy.scope() if strategy else contextlib.nullcontext():
@@ -142,6 +147,13 @@ class _Training:
             for place, variable in enumerate(block.variables)
         }
 
+    def _outside(self) -> Tensors:
+        return {
+            f"the {name} outside block {index}": value
+            for index, block in enumerate(self._blocks if self._situation == "closures" else ())
+            for name, value in vars(block.outside).items()
+        }
+
     def _step(self, model: Any, inputs: Any, cotangent: Any) -> tuple[Tensors, Tensors]:
         with tf.GradientTape() as outer:
             outer.watch(inputs)
@@ -157,15 +169,15 @@ class _Training:
 
     def _first_order(self, model: Any, inputs: Any, cotangent: Any) -> tuple[Tensors, ...]:
         with tf.GradientTape() as tape:
-            tape.watch(inputs)
-            values = self._forward(model, inputs)
+            tape.watch([inputs, *self._outside().values()])
+            values = self._call(model, inputs)
             total = sum(
                 tf.reduce_sum(value * cotangent if value.shape == cotangent.shape else value)
                 for name, value in values.items()
                 if value.dtype.is_floating and "unused" not in name
             )
         sources = {name: v.value for name, v in self._variables().items() if v.trainable}
-        sources["the inputs"] = inputs
+        sources |= {"the inputs": inputs, **self._outside()}
         calls = sum(block.calls for block in self._blocks)
         gradients = tape.gradient(total, sources)
         self._record.calls_in_backward_pass += sum(b.calls for b in self._blocks) - calls
@@ -175,16 +187,19 @@ class _Training:
     def _forward(self, model: Any, inputs: Any) -> Tensors:
         situation = self._situation
         if situation == "any_arguments":
-            extras = {"pair": (tf.cos(inputs), inputs[0, 0]), "order": tf.constant([2, 0, 0, 1])}
-            outputs = model(inputs, extras=extras, absent=None, power=2, training=True)
-            self._trial.require(outputs["none"] is None, "An output that was None is not.")
-            used, unused = outputs["pair"]
-            return {"the output": used, "the unused one": unused, "the integer": outputs["count"]}
+            extras = {"pair": (tf.cos(inputs), inputs), "order": tf.constant([2, 0, 0, 1])}
+            extras["array"] = np.arange(_SHAPE[-1], dtype=np.float32)
+            outputs = dict(model(inputs, extras=extras, absent=None, power=2, training=True))
+            self._trial.require(outputs.pop("none") is None, "An output that was None is not.")
+            outputs["ragged"] = outputs["ragged"].flat_values
+            return {f"the output '{name}'": outputs[name] for name in sorted(outputs)}
         for block in self._blocks if situation == "closures" else ():
-            block.outside = tf.reduce_mean(tf.exp(inputs))
+            block.computed = tf.reduce_mean(tf.exp(inputs))
         if situation == "masks":
             inputs = with_keras_mask(inputs, tf.sequence_mask([4, 1, 3]))
         values = {"the output": model(inputs, training=True)}
+        if situation == "sparse_gradients":  # So that the incoming gradient is sparse too.
+            values["the output"] = tf.gather(values["the output"], [2, 0, 2])
         if (mask := keras_mask(values["the output"])) is not None:
             values["the output's mask"] = mask
         losses = [loss for block in self._blocks for loss in block.losses]

@@ -1,5 +1,6 @@
 """Blocks for higher-order specs to wrap. Each has something that wrappers get wrong."""
 
+import types
 from typing import Any
 
 import keras
@@ -63,12 +64,35 @@ class LossBlock(Block):
 
 
 class ClosureBlock(Block):
-    """Uses a tensor that was computed outside it and is not among its arguments."""
+    """Uses what is not among its arguments or weights, some of it inside `tf.cond`.
 
-    outside: Any = 1.0
+    Attributes:
+        computed: A tensor from earlier in the same step.
+        outside: A tensor and a plain `tf.Variable` from before any graph was traced.
+    """
+
+    computed: Any = 1.0
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self.outside = types.SimpleNamespace(tensor=tf.constant(1.5), variable=tf.Variable(0.5))
 
     def call(self, inputs: Any) -> Any:
-        return self.transform(inputs) * self.outside
+        outputs = self.transform(inputs) * self.computed * self.outside.tensor
+        shift = tf.cond(
+            tf.reduce_sum(inputs**2) > 0,
+            lambda: tf.reduce_sum(self.kernel) * self.outside.tensor,
+            lambda: tf.zeros(()),
+        )
+        return outputs + tf.sin(shift * self.outside.variable)
+
+
+class LazyBlock(Block):
+    """Assigns to a weight as it builds, and leaves its sublayers to build when they are called."""
+
+    def build(self, input_shape: Any) -> None:
+        self.kernel = self.add_weight((input_shape[-1],) * 2, "zeros", name="kernel")
+        self.kernel.assign(self.kernel + self.initializer()(self.kernel.shape))
 
 
 class EmbeddingBlock(Block):
@@ -101,7 +125,13 @@ class ArgumentsBlock(Block):
     def call(self, inputs: Any, extras: Any = None, absent: Any = 0, power: int = 1) -> Any:
         if extras is None:
             return self.transform(inputs)
-        scale, shift = extras["pair"]
-        outputs = self.transform(inputs * scale) ** power + shift
-        picked = tf.gather(outputs, extras["order"], axis=1)
-        return {"pair": [picked, tf.sin(outputs)], "count": tf.argmax(inputs, -1), "none": absent}
+        scale, again = extras["pair"]
+        outputs = self.transform(inputs * scale) ** power + again * extras["array"]
+        return {
+            "picked": tf.gather(outputs, extras["order"], axis=1),
+            "ragged": tf.RaggedTensor.from_row_lengths(tf.sin(outputs), [1, 0, 2]),
+            "unused, with an infinite slope": tf.sqrt(outputs - outputs),
+            "passed through": scale,
+            "integer": tf.argmax(inputs, -1),
+            "none": absent,
+        }
