@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,12 +12,13 @@ import tensorflow as tf
 from keras.src.backend.common import global_state, masking, variables
 from keras.src.layers.layer import CallSpec
 from keras.src.models.functional import Functional
+from keras.src.saving import serialization_lib
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.ops import control_flow_util, handle_data_util
 
-# Keras: masks and metrics.
+# Keras: masks, shared layers and metrics.
 
 
 def get_mask(tensor: Any) -> Any:
@@ -27,6 +29,37 @@ def get_mask(tensor: Any) -> Any:
 def set_mask(tensor: Any, mask: Any) -> None:
     """Attaches a Keras mask to `tensor`; `None` removes it."""
     masking.set_keras_mask(tensor, mask)
+
+
+def keep_shared(layer: Any) -> None:
+    """Makes `layer` load as one object, however deeply a saved model nests its several holders.
+
+    Keras gives a layer an id when it meets it a second time, and writes that into the first
+    config, which by then its parent has copied. So the first meeting is made to count as a second.
+    """
+    if "get_config" not in vars(layer):
+        layer.get_config = functools.partial(_config_of_shared, layer)
+
+
+def _config_of_shared(layer: Any) -> Any:
+    serialization_lib.record_object_after_serialization(layer, {})
+    return type(layer).get_config(layer)
+
+
+def call_off_graph(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls `layer` on `KerasTensor`s, and leaves it no node of that call.
+
+    A saved graph refers to a layer's calls by number, so a spare one would rewire it on loading.
+    """
+    count = len(layer._inbound_nodes)
+    outputs = layer(*args, **kwargs)
+    del layer._inbound_nodes[count:]
+    return outputs
+
+
+def is_saving_or_loading() -> bool:
+    """Whether Keras is keeping track of shared layers, as it does only for `.keras` files."""
+    return global_state.get_global_attribute("shared_objects/id_to_obj_map") is not None
 
 
 def mark_lower_is_better(metric: Any) -> None:

@@ -18,7 +18,15 @@ def accepts_keras_tensors(function: Callable[Parameters, Any]) -> Callable[Param
 
     @functools.wraps(function)
     def wrapper(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
-        if any(isinstance(value, keras.KerasTensor) for value in (*args, *kwargs.values())):
+        values = (*args, *kwargs.values())
+        if any(isinstance(value, keras.KerasTensor) for value in values):
+            for value in values:
+                if isinstance(value, keras.Variable | tf.Variable | keras.random.SeedGenerator):
+                    raise TypeError(
+                        f"A functional model would hold the state given to `{function.__name__}` "
+                        "as a constant: it would not be tracked, and would be saved frozen. Call "
+                        f"the function inside a layer that owns it. Received: {value!r}"
+                    )
             return FunctionCall(function.__name__)(*args, **kwargs)
         return function(*args, **kwargs)
 

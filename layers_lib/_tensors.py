@@ -27,3 +27,20 @@ def as_tensor(value: Any, dtype: Any = None) -> Any:
     hint = (dtype or keras.config.floatx()) if isinstance(value, list | tuple | float) else None
     tensor = tf.convert_to_tensor(value, dtype_hint=hint)
     return tensor if dtype is None else tf.cast(tensor, dtype)
+
+
+def leading(name: str, values: Any, positions: tf.TensorShape) -> Any:
+    """Gives `values`, which describe the leading axes of `positions`, the rank of `positions`."""
+    if values.shape.rank == positions.rank + 1 and values.shape[-1] == 1:
+        values = values[..., 0]
+    rank = values.shape.rank
+    fits = rank is not None and rank <= positions.rank
+    if not fits or any(
+        mine not in (None, 1) and theirs not in (None, mine)
+        for mine, theirs in zip(values.shape, positions[:rank], strict=True)
+    ):
+        raise ValueError(
+            f"`{name}` must match the leading axes of the positions, {positions}: one entry for "
+            f"each example, say, or for each position. Received: {name} of shape {values.shape}"
+        )
+    return values[(..., *[tf.newaxis] * (positions.rank - rank))]

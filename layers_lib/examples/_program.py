@@ -48,7 +48,7 @@ def _parse(argv: list[str]) -> list[str]:
 
 def _require_extra() -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise ExampleError("The examples need matplotlib: pip install 'layers-lib[examples]'")
+        raise ExampleError("The examples need matplotlib: pip install matplotlib")
 
 
 def _stop(message: str, *, status: int) -> NoReturn:

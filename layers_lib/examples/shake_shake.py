@@ -122,7 +122,7 @@ def main() -> None:
         **{f"--{flag.name}": flag.value for flag in deciding},
     }
     with _output.claim(_program.OUTPUT_DIR.value, settings, [MODEL, CURVES]) as directory:
-        if (directory / _output.METRICS).exists():
+        if all((directory / name).exists() for name in (_output.METRICS, MODEL, CURVES)):
             print("This run has already finished.")
         else:
             train_and_test(directory, train[: TRAIN_EXAMPLES.value], validation, test)

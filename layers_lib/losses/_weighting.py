@@ -7,31 +7,14 @@ import tensorflow as tf
 from layers_lib import _tensors
 
 
-def leading(name: str, values: Any, positions: tf.TensorShape) -> Any:
-    """Gives `values`, which describe the leading axes of `positions`, the rank of `positions`."""
-    if values.shape.rank == positions.rank + 1 and values.shape[-1] == 1:
-        values = values[..., 0]
-    rank = values.shape.rank
-    fits = rank is not None and rank <= positions.rank
-    if not fits or any(
-        mine not in (None, 1) and theirs not in (None, mine)
-        for mine, theirs in zip(values.shape, positions[:rank], strict=True)
-    ):
-        raise ValueError(
-            f"`{name}` must match the leading axes of the positions, {positions}: one entry for "
-            f"each example, say, or for each position. Received: {name} of shape {values.shape}"
-        )
-    return values[(..., *[tf.newaxis] * (positions.rank - rank))]
-
-
 def weights_like(losses: Any, sample_weight: Any, mask: Any) -> Any:
     """Returns the weight of each of `losses`: its sample weight or 1, and 0 where masked."""
     weights = tf.ones((), losses.dtype)
     if sample_weight is not None:
         sample_weight = _tensors.as_tensor(sample_weight, losses.dtype)
-        weights = leading("sample_weight", sample_weight, losses.shape)
+        weights = _tensors.leading("sample_weight", sample_weight, losses.shape)
     if mask is not None:
-        real = leading("mask", _tensors.as_tensor(mask, tf.bool), losses.shape)
+        real = _tensors.leading("mask", _tensors.as_tensor(mask, tf.bool), losses.shape)
         weights = tf.where(real, weights, 0)
     return tf.broadcast_to(weights, tf.shape(losses))
 

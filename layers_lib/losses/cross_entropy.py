@@ -8,7 +8,7 @@ import tensorflow as tf
 from layers_lib import _private
 from layers_lib._arguments import boolean, option, real_number, whole_number
 from layers_lib._symbolic import accepts_keras_tensors
-from layers_lib._tensors import as_tensor, float_dtype, wide_dtype
+from layers_lib._tensors import as_tensor, float_dtype, leading, wide_dtype
 from layers_lib.losses._vocabulary_chunks import cross_entropy_in_chunks, vocabulary_size
 
 _LARGEST_EXACT_LABEL = {tf.bfloat16: 2**8, tf.float16: 2**11, tf.float32: 2**24}
@@ -115,7 +115,9 @@ def losses_and_counted(
     vocabulary, depth = vocabulary_size(table), table.shape[1]
 
     labels = labels if labels.dtype == tf.float64 else _widened(labels)
-    counted = tf.ones_like(labels, tf.bool) if mask is None else tf.cast(mask, tf.bool)
+    counted = tf.ones_like(labels, tf.bool)
+    if mask is not None:
+        counted &= leading("mask", as_tensor(mask, tf.bool), labels.shape)
     if ignore_class is not None:
         counted &= labels != ignore_class
     ids = tf.cast(labels, tf.int32)

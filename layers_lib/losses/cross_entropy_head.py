@@ -1,5 +1,6 @@
 """The output layer that brings `chunked_cross_entropy` to `fit`."""
 
+import warnings
 from typing import Any, Self
 
 import keras
@@ -18,6 +19,7 @@ class CrossEntropyHead(keras.Layer):
     Given `labels`, it returns their `chunked_cross_entropy` and passes its mean to `add_loss`.
     Ignored and masked positions stay out of that mean. So make the labels an input of the model,
     and compile it with no loss. Without `labels` it returns all the logits, for generation.
+    Like any added loss, the mean is over one batch, and `sample_weight` does not reach it.
 
     The weights are `table` (Glorot uniform), unless it is tied, then `bias` (zeros).
 
@@ -45,6 +47,7 @@ class CrossEntropyHead(keras.Layer):
         ValueError: If an option is out of range: `vocabulary_size`, `label_smoothing`,
             `ignore_class`, `convention` or `chunk_size`.
         ValueError: If `embedding` is not an embedding of this vocabulary and the inputs' depth.
+        ValueError: If `mask` does not match the leading axes of `labels`.
         InvalidArgumentError: If an entry of `labels` is neither a word nor `ignore_class`. Under
             XLA its loss is NaN.
 
@@ -82,6 +85,8 @@ class CrossEntropyHead(keras.Layer):
                 f"`vocabulary_size`, {self.vocabulary_size}. Received: embedding={embedding!r}"
             )
         self.embedding = embedding
+        if embedding is not None:
+            _private.keep_shared(embedding)
         self.use_bias = boolean("use_bias", use_bias)
         self._options = checked_options(
             label_smoothing, ignore_class, convention, subtract_entropy, chunk_size
@@ -139,4 +144,10 @@ class CrossEntropyHead(keras.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         embedding = keras.saving.deserialize_keras_object(config["embedding"])
+        if embedding is not None and not _private.is_saving_or_loading():
+            warnings.warn(
+                "This CrossEntropyHead gets its own copy of `embedding`: a config or a clone "
+                "cannot keep two layers tied. Use `model.save` and `load_model`, which do.",
+                stacklevel=2,
+            )
         return cls(**config | {"embedding": embedding})

@@ -65,6 +65,8 @@ class ReversibleStack(keras.Layer):
             )
         super().__init__(autocast=False, **kwargs)
         self.branches = [branch for pair in blocks for branch in pair]
+        for branch in self.branches:
+            _private.keep_shared(branch)
         self.supports_masking = True
         if not kwargs.get("trainable", True):
             self.trainable = False  # Reaches the blocks, as the constructor's does not.
@@ -78,7 +80,8 @@ class ReversibleStack(keras.Layer):
             )
         half = (*input_shape[:-1], channels // 2)
         for branch in self.branches:
-            _check_shape(branch, half, branch(keras.KerasTensor(half, self.compute_dtype)))
+            output = _private.call_off_graph(branch, keras.KerasTensor(half, self.compute_dtype))
+            _check_shape(branch, half, output)
 
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         # Sums of 16-bit floats cannot be undone, so the two halves stay in at least float32.

@@ -7,6 +7,7 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
+from layers_lib import _private
 from layers_lib._arguments import whole_number
 from layers_lib.memory import _plan
 from layers_lib.memory._blocks import are_layers, unlinked, with_mask
@@ -84,6 +85,8 @@ class RecomputeStack(keras.Layer):
             budget_shape = tuple(whole_number("budget_shape", n, minimum=1) for n in budget_shape)
         super().__init__(autocast=False, **kwargs)  # Each block casts its own inputs.
         self.blocks = list(blocks)
+        for block in blocks:
+            _private.keep_shared(block)
         self.memory_budget = memory_budget
         self.budget_shape = budget_shape
         self.supports_masking = True
@@ -146,11 +149,12 @@ class RecomputeStack(keras.Layer):
         return None  # The last block has attached the mask, if one is left.
 
     def compute_output_spec(self, inputs: Any, mask: Any = None, training: Any = None) -> Any:
-        return keras.tree.map_structure(unlinked, _in_turn(self.blocks, inputs))
+        blocks = [functools.partial(_private.call_off_graph, block) for block in self.blocks]
+        return keras.tree.map_structure(unlinked, _in_turn(blocks, inputs))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         tensor = functools.partial(keras.KerasTensor, dtype=self.compute_dtype)
-        outputs = _in_turn(self.blocks, keras.tree.map_shape_structure(tensor, input_shape))
+        outputs = self.compute_output_spec(keras.tree.map_shape_structure(tensor, input_shape))
         return keras.tree.map_structure(lambda y: y.shape, outputs)
 
     def get_config(self) -> dict[str, Any]:

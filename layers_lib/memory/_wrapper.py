@@ -18,6 +18,16 @@ class _InnerName(str):
     """The name of an attribute of the wrapped layer, even if the wrapper has one like it."""
 
 
+def _of_the_wrapped_layer(name: str) -> property:
+    """Keras's property `name`, which is the wrapped layer's once there is one."""
+    stock = getattr(keras.Layer, name)
+
+    def read(self: Any) -> Any:
+        return getattr(self._wrapped, name) if "_wrapped" in vars(self) else stock.fget(self)
+
+    return property(read, stock.fset)
+
+
 @_register
 class Recompute(keras.Layer):
     """Runs a layer without keeping its activations for the backward pass.
@@ -28,7 +38,8 @@ class Recompute(keras.Layer):
 
     The wrapper takes the layer's place, name and attributes, and `.layer` is the layer itself.
     Weights move both ways between a wrapped and an unwrapped model, through `set_weights` and
-    `.weights.h5` files. To share a layer, wrap it once and share the wrapper.
+    `.weights.h5` files. Setting an attribute sets the layer's. To use the layer twice in one
+    model, share the wrapper or give it a `name` of its own.
 
     Args:
         layer: Any Keras layer or model.
@@ -44,7 +55,8 @@ class Recompute(keras.Layer):
     Raises:
         TypeError: If `layer` is not a Keras layer.
         ValueError: If `layer` does what cannot run twice, as `recompute_grad` defines it.
-        ValueError: If an `activity_regularizer` is given to the wrapper and not to `layer`.
+        ValueError: If an `activity_regularizer` or a `dtype` is given to the wrapper and not to
+            `layer`.
 
     Examples:
         >>> Recompute(LayerNorm())(np.array([[1.0, 3.0]]))
@@ -65,10 +77,28 @@ class Recompute(keras.Layer):
             raise ValueError("Give `activity_regularizer` to `layer` itself, not to `Recompute`.")
         inherited = {"name": layer.name, "dtype": layer.dtype_policy, "trainable": layer.trainable}
         super().__init__(**(inherited | kwargs))
+        if self.dtype_policy.name != layer.dtype_policy.name:
+            raise ValueError(
+                "Give `dtype` to `layer` itself, not to `Recompute`. Received: "
+                f"dtype={self.dtype_policy.name!r}, around a layer in {layer.dtype_policy.name!r}"
+            )
+        if "trainable" in kwargs and layer.trainable != kwargs["trainable"]:
+            layer.trainable = kwargs["trainable"]
         self._wrapped = layer
+        _private.keep_shared(layer)
         self.supports_masking = layer.supports_masking
-        if layer.trainable != self.trainable:
-            layer.trainable = self.trainable
+
+    # The wrapper has no settings of its own, so that the two can never disagree.
+
+    trainable = _of_the_wrapped_layer("trainable")
+    dtype_policy = _of_the_wrapped_layer("dtype_policy")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name[0] == "_" or name in vars(self) or hasattr(keras.Layer, name)
+        if "_wrapped" in vars(self) and (not is_own or name in ("trainable", "dtype_policy")):
+            setattr(self._wrapped, name, value)
+        if is_own or "_wrapped" not in vars(self):
+            super().__setattr__(name, value)
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +124,9 @@ class Recompute(keras.Layer):
             self._wrapped.build_from_config({"input_shape": input_shape})
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        return keras.tree.map_structure(unlinked, self._wrapped(*args, **kwargs))
+        return keras.tree.map_structure(
+            unlinked, _private.call_off_graph(self._wrapped, *args, **kwargs)
+        )
 
     def compute_output_shape(self, *args: Any, **kwargs: Any) -> Any:
         return self._wrapped.compute_output_shape(*args, **kwargs)
@@ -103,7 +135,9 @@ class Recompute(keras.Layer):
         return self._wrapped.compute_mask(inputs, previous_mask)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"layer": keras.saving.serialize_keras_object(self._wrapped)}
+        config = super().get_config()
+        config.pop("dtype")  # The layer's config has it.
+        return config | {"layer": keras.saving.serialize_keras_object(self._wrapped)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:

@@ -86,6 +86,7 @@ class LayerNorm(keras.layers.Layer):
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `axis` is empty, repeats an axis or names one that the inputs do not have.
         ValueError: If `center` or `scale` is neither true nor false.
+        ValueError: If `mask` does not match the leading axes of the inputs.
 
     Examples:
         >>> LayerNorm()(np.array([[1.0, 3.0], [10.0, -10.0]]))
@@ -164,8 +165,8 @@ def _normalize(
     if mask is not None:
         mask = _tensors.as_tensor(mask, tf.bool)
         # A mask that is constant along `axes` keeps or drops whole groups: no statistic changes.
-        trailing = (tf.newaxis,) * (x.shape.rank - mask.shape.rank)
-        mask = mask[(..., *trailing)] if axes[0] < mask.shape.rank else None
+        spread = _tensors.leading("mask", mask, x.shape)
+        mask = spread if axes[0] < mask.shape.rank else None
     return tf.cast(standardize(tf.cast(x, wide), gamma, beta, axes, epsilon, mask), dtype)
 
 

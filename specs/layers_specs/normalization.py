@@ -136,6 +136,7 @@ def layer_norm(
         "`epsilon` is negative": _BAD_EPSILONS,
         "`axis` is empty": _BAD_AXES,
         "`center` or `scale`": [{"center": "false"}, {"scale": None}],
+        "`mask` does not match": "LayerNorm()(np.ones((2, 3, 4)), mask=np.ones((2, 5), bool))",
     },
     hard={
         "within 1e-3 at a mean of 1e6": Hard(
@@ -170,6 +171,7 @@ class LayerNorm(Layer):
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `axis` is empty, repeats an axis or names one that the inputs do not have.
         ValueError: If `center` or `scale` is neither true nor false.
+        ValueError: If `mask` does not match the leading axes of the inputs.
 
     Examples:
         >>> LayerNorm()(np.array([[1.0, 3.0], [10.0, -10.0]]))

@@ -210,5 +210,5 @@ def test_kerass_copy_gives_the_same_splits_as_the_files(tmp_path, monkeypatch):
 
 def test_a_missing_extra_is_reported_before_any_work(tmp_path, monkeypatch, error_of):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "layers-lib[examples]" in error_of(f"--output_dir={tmp_path / 'out'}")
+    assert "pip install matplotlib" in error_of(f"--output_dir={tmp_path / 'out'}")
     assert not (tmp_path / "out").exists()

@@ -198,3 +198,26 @@ def test_autograph_reaches_through_unconverted_code():
         return opaque(_private.converted_like_caller(absolute), x)
 
     assert outer(tf.constant(-1)) == 1
+
+
+def test_a_layer_shared_across_nested_models_loads_once(tmp_path):
+    tracking = []
+
+    class Noting(layers.Dense):
+        def get_config(self):
+            tracking.append(_private.is_saving_or_loading())
+            return super().get_config()
+
+    shared, x = Noting(2), keras.Input((2,))
+    _private.keep_shared(shared)
+    y = keras.Sequential([shared])(keras.Sequential([shared])(x))
+    keras.Model(x, y).save(tmp_path / "m.keras")
+    assert all(tracking) and not _private.is_saving_or_loading()
+    assert len(keras.saving.load_model(tmp_path / "m.keras", {"Noting": Noting}).weights) == 2
+
+
+def test_a_call_off_the_graph_leaves_no_node():
+    dense, x = layers.Dense(2), keras.Input((3,))
+    assert _private.call_off_graph(dense, x).shape == (None, 2)
+    y = dense(x)
+    assert dense.output is y

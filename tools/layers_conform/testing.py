@@ -55,7 +55,7 @@ def conformance_test(
     skipped = set()
 
     def parameter(name: str, check: str) -> Any:
-        reason = reasons.get(f"{name}.{check}", reasons.get(check))
+        reason = reasons.get(f"{name}.{check}", reasons.get(check, ""))
         expected = pytest.mark.xfail(reason=reason, strict=True, raises=pytest.fail.Exception)
         marks = [expected] if reason else []
         return pytest.param(name, check, id=f"{name}.{check}", marks=marks)

@@ -143,6 +143,7 @@ class DiscretizedMixLogisticLoss(keras.losses.Loss):
         reduction: str | None = "sum_over_batch_size",
         **kwargs: Any,
     ) -> None:
+        reduction = reduction.lower() if isinstance(reduction, str) else reduction
         super().__init__(reduction=reduction, **kwargs)
         self._mixture = Mixture(levels, value_range, layout, log_scale_min)
 
@@ -238,7 +239,7 @@ def _nats(
     size = mixture.checked_size(y_pred, channels)
     level = mixture.grid.levels_of(y_true)
     if mask is not None:
-        real = _weighting.leading("mask", _tensors.as_tensor(mask, tf.bool), y_pred.shape[:-1])
+        real = _tensors.leading("mask", _tensors.as_tensor(mask, tf.bool), y_pred.shape[:-1])
         level, y_pred = (tf.where(real[..., None], x, 0) for x in (level, y_pred))
 
     shapes = tf.shape(y_true), tf.shape(y_pred)

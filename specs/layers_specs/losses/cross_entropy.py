@@ -157,6 +157,9 @@ def _head_labels(
             "CrossEntropyHead(5, embedding=keras.layers.Embedding(6, 2))",
             "CrossEntropyHead(5, embedding=keras.layers.Embedding(5, 2))(np.ones((1, 3)))",
         ],
+        "`mask` does not match": (
+            "CrossEntropyHead(3)(np.ones((2, 5, 4)), np.ones((2, 5)), np.ones(5))"
+        ),
         "neither a word nor": {"vocabulary_size": 4, "labels": _constant(4)},
     },
     wide_output=True,
@@ -167,6 +170,7 @@ class CrossEntropyHead(Layer):
     Given `labels`, it returns their `chunked_cross_entropy` and passes its mean to `add_loss`.
     Ignored and masked positions stay out of that mean. So make the labels an input of the model,
     and compile it with no loss. Without `labels` it returns all the logits, for generation.
+    Like any added loss, the mean is over one batch, and `sample_weight` does not reach it.
 
     The weights are `table` (Glorot uniform), unless it is tied, then `bias` (zeros).
 
@@ -194,6 +198,7 @@ class CrossEntropyHead(Layer):
         ValueError: If an option is out of range: `vocabulary_size`, `label_smoothing`,
             `ignore_class`, `convention` or `chunk_size`.
         ValueError: If `embedding` is not an embedding of this vocabulary and the inputs' depth.
+        ValueError: If `mask` does not match the leading axes of `labels`.
         InvalidArgumentError: If an entry of `labels` is neither a word nor `ignore_class`. Under
             XLA its loss is NaN.
 

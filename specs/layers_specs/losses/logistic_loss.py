@@ -136,7 +136,7 @@ def _weights(y_true: Array, sample_weight: Array | None, mask: Array | None) -> 
 @spec(
     cases={
         **_SCORE_CASES,
-        "reduction": choice("sum_over_batch_size", "sum", "mean", "mean_with_sample_weight"),
+        "reduction": choice("sum_over_batch_size", "sum", "MEAN", "mean_with_sample_weight"),
     },
     raises=_SCORE_RAISES,
     wide_output=True,

@@ -145,7 +145,10 @@ with tf.GradientTape():
     raises={
         "not a Keras layer": "Recompute(abs)",
         "cannot run twice": _RANDOM_LAYER,
-        "is given to the wrapper": "Recompute(LayerNorm(), activity_regularizer='l2')",
+        "is given to the wrapper": [
+            "Recompute(LayerNorm(), activity_regularizer='l2')",
+            "Recompute(LayerNorm(), dtype='float64')",
+        ],
     },
 )
 class Recompute(Layer):
@@ -157,7 +160,8 @@ class Recompute(Layer):
 
     The wrapper takes the layer's place, name and attributes, and `.layer` is the layer itself.
     Weights move both ways between a wrapped and an unwrapped model, through `set_weights` and
-    `.weights.h5` files. To share a layer, wrap it once and share the wrapper.
+    `.weights.h5` files. Setting an attribute sets the layer's. To use the layer twice in one
+    model, share the wrapper or give it a `name` of its own.
 
     Args:
         layer: Any Keras layer or model.
@@ -173,7 +177,8 @@ class Recompute(Layer):
     Raises:
         TypeError: If `layer` is not a Keras layer.
         ValueError: If `layer` does what cannot run twice, as `recompute_grad` defines it.
-        ValueError: If an `activity_regularizer` is given to the wrapper and not to `layer`.
+        ValueError: If an `activity_regularizer` or a `dtype` is given to the wrapper and not to
+            `layer`.
 
     Examples:
         >>> Recompute(LayerNorm())(np.array([[1.0, 3.0]]))

@@ -41,6 +41,8 @@ class LayerNorm(keras.Layer):
         self.beta = self.add_weight(shape, "zeros", name="beta") if self.center else None
 
     def call(self, inputs, mask=None):
+        if mask is not None and not inputs.shape[:-1].is_compatible_with(mask.shape):
+            raise ValueError(f"`mask` must have shape {inputs.shape[:-1]}, not {mask.shape}.")
         x = self.widen(inputs)
         y = self.standardize(x, self.real(x, mask))
         if self.scale:

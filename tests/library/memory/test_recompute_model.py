@@ -92,3 +92,14 @@ def test_a_custom_training_step_is_not_dropped_silently():
     inputs = keras.Input((2,))
     with pytest.raises(TypeError, match="Recompute"):
         ll.recompute_model(Custom(inputs, layers.Dense(1)(inputs)))
+
+
+def test_resnet50_has_the_same_gradients():
+    model = keras.applications.ResNet50(weights=None, input_shape=(64, 64, 3), classes=5)
+    images, found = tf.random.stateless_normal((4, 64, 64, 3), [0, 0]), []
+    for each in (model, ll.recompute_model(model)):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(each(images, training=True) ** 2)
+        gradients = tape.gradient(loss, model.trainable_variables)
+        found.append(np.concatenate([np.ravel(gradient) for gradient in gradients]))
+    assert np.linalg.norm(found[1] - found[0]) < 1e-4 * np.linalg.norm(found[0])

@@ -3,6 +3,8 @@
 They change those inputs enormously, which shows leaks too small for a comparison of values.
 """
 
+from typing import Any
+
 import numpy as np
 
 from layers_conform.cases.case import Case
@@ -48,6 +50,7 @@ def _observe(trial: Trial, case: Case) -> Observed:
 def _disturbed(case: Case, keys: list[str], region: Array, note: str) -> Case:
     """Changes the values in `region`, which spans the leading axes of each of `keys`."""
     changed = {}
+    wild: Any
     for key in keys:
         value = case.values[key]
         if case.slots[key].role == "float":

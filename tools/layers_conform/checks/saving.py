@@ -36,7 +36,7 @@ def litert(trial: Trial) -> None:
     try:
         from ai_edge_litert.interpreter import Interpreter
     except ImportError:
-        raise CannotRun("LiteRT is not installed: pip install 'layers-lib[litert]'") from None
+        raise CannotRun("LiteRT is not installed: pip install ai-edge-litert") from None
     trial.for_cases(3, lambda case: _litert(trial, case, Interpreter), rules=_serving(trial))
 
 
