@@ -40,6 +40,7 @@ def layer_norm(
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `axis` is empty, repeats an axis or names one that `x` does not have.
         ValueError: If `gamma` or `beta` does not have the shape of the normalized axes.
+        InvalidArgumentError: If a normalized axis of unknown size turns out not to fit them.
 
     Examples:
         >>> layer_norm([[1.0, 3.0]])
@@ -91,6 +92,8 @@ class LayerNorm(keras.layers.Layer):
     Examples:
         >>> LayerNorm()(np.array([[1.0, 3.0], [10.0, -10.0]]))
         [[-1.000, 1.000], [1.000, -1.000]]
+        >>> LayerNorm(axis=1)(np.array([[[1.0], [3.0], [99.0]]]), mask=np.array([[1, 1, 0]]))[0, :2]
+        [[-1.000], [1.000]]
 
     References:
         Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.

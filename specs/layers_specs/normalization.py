@@ -69,6 +69,8 @@ _BAD_AXES: list[dict[str, Any]] = [
             *_BAD_AXES,
             *({"dims": (2, 3), "axis": axis, "normalized": (3,)} for axis in [2, -3, (1, -1)]),
         ],
+        "turns out": "tf.function(lambda x: layer_norm(x, np.ones(3)))"
+        ".get_concrete_function(tf.TensorSpec([2, None]))(tf.ones((2, 1)))",
         "`gamma` or `beta`": [
             {"dims": (2, 3), "axis": -1, "gamma": np.ones(1)},
             {"dims": (2, 3), "axis": -1, "beta": np.ones((2, 3))},
@@ -110,6 +112,7 @@ def layer_norm(
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `axis` is empty, repeats an axis or names one that `x` does not have.
         ValueError: If `gamma` or `beta` does not have the shape of the normalized axes.
+        InvalidArgumentError: If a normalized axis of unknown size turns out not to fit them.
 
     Examples:
         >>> layer_norm([[1.0, 3.0]])
@@ -176,6 +179,8 @@ class LayerNorm(Layer):
     Examples:
         >>> LayerNorm()(np.array([[1.0, 3.0], [10.0, -10.0]]))
         [[-1.000, 1.000], [1.000, -1.000]]
+        >>> LayerNorm(axis=1)(np.array([[[1.0], [3.0], [99.0]]]), mask=np.array([[1, 1, 0]]))[0, :2]
+        [[-1.000], [1.000]]
 
     References:
         Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.

@@ -65,6 +65,9 @@ def sample_discretized_mix_logistic(
     Examples:
         >>> sample_discretized_mix_logistic([[0.0, 0.6, 0.0]], 1, temperature=0)
         [[204.0]]
+        >>> mixtures = [[0.0, -0.7, 0.0], [0.0, 0.3, 0.0], [0.0, 0.9, 0.0], [np.nan, 0.0, 0.0]]
+        >>> sample_discretized_mix_logistic(mixtures, 1, temperature=0, levels=65536)
+        [[9830], [42598], [62258], [nan]]
         >>> sample_discretized_mix_logistic([[0.0, 5.0, -7.0]], 1, value_range=(-1, 1))
         [[1.000]]
         >>> def draw(seed):

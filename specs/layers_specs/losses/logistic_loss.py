@@ -127,6 +127,15 @@ _SCORE_RAISES = {
 }
 
 
+_PADDING_LABELS = Hard(
+    {
+        "value_range": None,
+        "mask": lambda rng, shape: rng.random(shape) < 0.6,
+        "y_true": lambda shape, mask: np.where(mask[..., None], np.ones(shape, int), -1),
+    }
+)
+
+
 def _weights(y_true: Array, sample_weight: Array | None, mask: Array | None) -> tuple[Array, Array]:
     """Returns whether each position is real, and its weight."""
     real = np.ones(y_true.shape[:-1], bool) if mask is None else mask
@@ -136,9 +145,10 @@ def _weights(y_true: Array, sample_weight: Array | None, mask: Array | None) -> 
 @spec(
     cases={
         **_SCORE_CASES,
-        "reduction": choice("sum_over_batch_size", "sum", "MEAN", "mean_with_sample_weight"),
+        "reduction": choice("sum_over_batch_size", "SUM", "mean", "mean_with_sample_weight"),
     },
     raises=_SCORE_RAISES,
+    hard={"whatever masked positions hold": _PADDING_LABELS},
     wide_output=True,
 )
 class DiscretizedMixLogisticLoss(Loss):
@@ -203,7 +213,9 @@ class DiscretizedMixLogisticLoss(Loss):
         if self.reduction in (None, "none"):
             return weights * each
         divisors = {"sum": 1, "mean_with_sample_weight": weights.sum()}
-        return (weights * each)[real].sum() / (divisors.get(str(self.reduction), real.sum()) or 1)
+        return (weights * each)[real].sum() / (
+            divisors.get(str(self.reduction).lower(), real.sum()) or 1
+        )
 
 
 @spec(cases=_SCORE_CASES, raises=_SCORE_RAISES, wide_output=True, gradient="none")

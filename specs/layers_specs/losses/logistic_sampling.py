@@ -81,6 +81,9 @@ def sample_discretized_mix_logistic(
     Examples:
         >>> sample_discretized_mix_logistic([[0.0, 0.6, 0.0]], 1, temperature=0)
         [[204.0]]
+        >>> mixtures = [[0.0, -0.7, 0.0], [0.0, 0.3, 0.0], [0.0, 0.9, 0.0], [np.nan, 0.0, 0.0]]
+        >>> sample_discretized_mix_logistic(mixtures, 1, temperature=0, levels=65536)
+        [[9830], [42598], [62258], [nan]]
         >>> sample_discretized_mix_logistic([[0.0, 5.0, -7.0]], 1, value_range=(-1, 1))
         [[1.000]]
         >>> def draw(seed):
@@ -103,4 +106,5 @@ def sample_discretized_mix_logistic(
         earlier = (coupling[..., c, :] * (2 * level / (levels - 1) - 1)).sum(-1)
         x = np.clip(means[..., c] + earlier + noise[..., c], -1, 1)
         level[..., c] = np.round((x + 1) / 2 * (levels - 1))
-    return label_of(level, levels, value_range)
+    undefined = np.isnan(y_pred).any(-1, keepdims=True)
+    return np.where(undefined, np.nan, label_of(level, levels, value_range))
