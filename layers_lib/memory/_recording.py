@@ -68,10 +68,18 @@ class Recording:
         for key, value in scope.writes.items():
             scope.variables[key].assign(value)
 
+    def _attach_masks(self, arguments: Sequence[Any]) -> list[Any]:
+        """Gives `arguments` copies of their masks, and returns those.
+
+        Copies belong to the graph of this pass, which a gradient of its gradient can reach.
+        """
+        masks = [None if mask is None else tf.identity(mask) for mask in self._masks]
+        for argument, mask in zip(arguments, masks, strict=True):
+            _private.set_mask(argument, mask)
+        return [mask for mask in masks if mask is not None]
+
     def _run(self, arguments: Sequence[Any], activity: Activity, scope: Any) -> tuple[Any, Any]:
         """Returns the outputs, and the tensors among them and the losses that have gradients."""
-        for argument, mask in zip(arguments, self._masks, strict=True):
-            _private.set_mask(argument, mask)
         tensors = (arguments[place] for place in self._places)
         leaves = [next(tensors) if leaf is _TENSOR else leaf for leaf in self._leaves]
         args, kwargs = tf.nest.pack_sequence_as(self._structure, leaves)
@@ -86,7 +94,7 @@ class Recording:
         for _ in range(2):  # A pass that builds layers cannot be repeated, so it is discarded.
             self._context.rewind()
             copies = [tf.identity(x) for x in arguments]
-            activity = new_activity(copies)
+            activity = new_activity([*copies, *self._attach_masks(copies)])
             scope = ForwardScope(activity, arguments)
             self._outputs, results = self._run(copies, activity, scope)
             self.results = [tf.stop_gradient(result) for result in results]
@@ -139,7 +147,7 @@ class Recording:
         flags = [*wanted, *self._wanted]
         watched = [group if flag else [] for group, flag in zip(groups, flags, strict=True)]
 
-        activity = new_activity(copies)
+        activity = new_activity([*copies, *self._attach_masks(copies[: len(arguments)])])
         snapshots = dict(zip(self._variable_ids, copies[len(arguments) :], strict=True))
         scope = ReplayScope(activity, snapshots)
         with (

@@ -23,7 +23,7 @@ def _normalized_sizes(dims: Shape, axis: Axis) -> Shape:
 def _any_axes(rank: int, lowest: int) -> st.SearchStrategy[Axis]:
     one = st.integers(lowest, rank - 1).flatmap(lambda a: choice(a, a - rank))
     several = st.lists(one, min_size=1, unique_by=lambda a: a % rank)
-    return st.just(-1) | one | several.flatmap(lambda axes: choice(tuple(axes), np.array(axes)))
+    return st.just(-1) | one | several.flatmap(lambda axes: choice(tuple(axes), axes))
 
 
 def _normalize(

@@ -217,3 +217,24 @@ def test_reversible_in_bfloat16_errs_no_more_than_the_policy_does():
     exact = gradient("float32", False)
     ours, plain = (np.linalg.norm(gradient("mixed_bfloat16", r) - exact) for r in (True, False))
     assert ours < plain < 0.1 * np.linalg.norm(exact)
+
+
+def test_second_order_with_a_mask_from_tapes_outside_a_trace():
+    blocks = [ll.LayerNorm(axis=(1, 2), center=False, scale=False) for _ in range(4)]
+    stack, mask = ll.RecomputeStack(blocks), tf.constant([[True, True, False]])
+    x, found = tf.random.stateless_normal((1, 3, 2), [0, 0]), []
+
+    def plain(x, mask):
+        for block in blocks:
+            x = block(x, mask=mask)
+        return x
+
+    for forward in (plain, tf.function(lambda x, mask: stack(x, mask=mask))):
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                loss = tf.reduce_sum(tf.sin(forward(x, mask)))
+            penalty = tf.reduce_sum(inner.gradient(loss, x) ** 2)
+        found.append(outer.gradient(penalty, x))
+    np.testing.assert_allclose(found[1], found[0], rtol=1e-3, atol=1e-4)

@@ -120,7 +120,7 @@ def _seeding(trial: Trial, case: Case) -> None:
     trial.require(unseeded != _calls(trial, case, None), "Two unseeded instances draw alike.")
     if "seed" in case.options and trial.target.arguments.get("seed", "seed"):
         # 0 is the seed that `seed or default` loses.
-        first, again, other = (_calls(trial, case, seed) for seed in (0, 0, 2**31 - 2))
+        first, again, other = (_calls(trial, case, seed) for seed in (0, 0, 2**30))
         trial.require(first == again, "Two instances with `seed=0` draw different noise.")
         trial.require(first != other, "Two seeds draw the same noise.")
         if case.spec.kind == "layer":

@@ -110,6 +110,8 @@ def _symbolic(trial: Trial, case: Case) -> None:
     for unknown in (set(), free_axes(case)):
         instance = Instance(trial.target, case)
         inputs = symbolic_inputs(instance, unknown)
+        if case.spec.declared.random:  # A functional model cannot own a function's generator.
+            instance.options["seed"] = case.seed
         try:
             outputs = keras.tree.flatten(instance.call(case.arguments(inputs)))
         except (ValueError, TypeError) as error:
