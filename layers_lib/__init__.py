@@ -1,6 +1,9 @@
 """Keras 3 layers whose docstrings are specifications. Use as `import layers_lib as ll`."""
 
 from layers_lib import _backend  # noqa: F401  Must come first: it checks Keras's backend.
+
+# isort: split
+from layers_lib import research
 from layers_lib.convolution import Conv, ConvBlock
 from layers_lib.losses.cross_entropy import chunked_cross_entropy
 from layers_lib.losses.cross_entropy_head import CrossEntropyHead
@@ -38,5 +41,6 @@ __all__ = [
     "mix_logistic_parameter_count",
     "recompute_grad",
     "recompute_model",
+    "research",
     "sample_discretized_mix_logistic",
 ]

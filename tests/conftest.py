@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -10,6 +11,15 @@ import tensorflow as tf
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--t2t-recordings",
+        type=Path,
+        default=Path(__file__).parent / "t2t/recordings",
+        help="A folder with the cases.json and arrays.npz that the parity test replays.",
+    )
 
 
 @pytest.fixture(autouse=True)

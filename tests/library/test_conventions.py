@@ -15,7 +15,7 @@ from layers_conform.cases.reference import evaluate
 from layers_conform.cases.search import Search
 from layers_conform.reading.catalogue import load_specs
 from layers_conform.running.instance import Instance
-from layers_conform.targets import Adapter
+from layers_conform.targets import own_target, resolve
 
 SPECS = load_specs()
 LAYERS = [name for name, spec in SPECS.items() if spec.kind == "layer"]
@@ -26,7 +26,7 @@ def an_instance(name):
     spec = SPECS[name]
     rules = {"training": False, "mask": None} if spec.kind == "layer" else {}
     (case,) = Search(cases(spec, rules, seed=0), seed=0, size=20).varied(1, lambda _: True)
-    return Instance(Adapter(getattr(ll, name)), case)
+    return Instance(resolve(own_target(spec)), case)
 
 
 def functional_model(instance):
@@ -40,9 +40,12 @@ def functional_model(instance):
 
 
 def test_every_public_name_has_a_spec_and_every_spec_a_name():
-    assert sorted(ll.__all__) == sorted(SPECS)
-    public = {n for n, v in vars(ll).items() if not n.startswith("_") and not inspect.ismodule(v)}
-    assert public == set(ll.__all__)
+    exported = []
+    for module in (ll, ll.research):
+        names = [n for n, v in vars(module).items() if n[0] != "_" and not inspect.ismodule(v)]
+        assert set(names) == set(module.__all__) - {"research"}
+        exported += [f"{module.__name__}:{name}" for name in names]
+    assert sorted(exported) == sorted(map(own_target, SPECS.values()))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -32,10 +32,22 @@ class Family:
 
 FAMILIES = {
     "normalization": Family(
-        ("normalization/*.py", "_blockwise.py", "_gradients.py"), ("layer_norm", "LayerNorm")
+        (
+            "normalization/layer_normalization.py",
+            "normalization/_standardize.py",
+            "_blockwise.py",
+            "_gradients.py",
+        ),
+        ("layer_norm", "LayerNorm"),
     ),
-    "convolution": Family(("convolution/*.py",), ("Conv", "ConvBlock")),
-    "shake_shake": Family(("regularization.py", "_random.py"), ("ShakeShake",)),
+    "convolution": Family(
+        tuple(
+            f"convolution/_{name}.py"
+            for name in ("block", "conv", "ops", "options", "templates", "window")
+        ),
+        ("Conv", "ConvBlock"),
+    ),
+    "shake_shake": Family(("regularization/_shake_shake.py", "_random.py"), ("ShakeShake",)),
     "logistic": Family(
         ("losses/logistic/*.py", "losses/_weighting.py"), ("*ogistic*", "BitsPerDim")
     ),

@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from layers_specs import Array, Layer, Shape, choice
-from layers_specs.normalization import LayerNorm
+from layers_specs.normalization.layer_normalization import LayerNorm
 
 Sizes = int | Sequence[int]
 Padding = str | Sequence[str]

@@ -23,7 +23,7 @@ from layers_specs.convolution._shared import (
     steps_causally,
 )
 from layers_specs.convolution.conv import Conv
-from layers_specs.normalization import LayerNorm
+from layers_specs.normalization.layer_normalization import LayerNorm
 
 
 class _BatchNorm(Layer):

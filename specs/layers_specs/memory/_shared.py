@@ -1,7 +1,7 @@
 """What the memory specs have in common."""
 
 from layers_specs import choice
-from layers_specs.normalization import LayerNorm
+from layers_specs.normalization.layer_normalization import LayerNorm
 
 LAWS = {
     "same values": "same_values",

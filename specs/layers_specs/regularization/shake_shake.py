@@ -1,4 +1,4 @@
-"""Specs of the regularization family."""
+"""The spec of shake-shake."""
 
 from dataclasses import KW_ONLY
 

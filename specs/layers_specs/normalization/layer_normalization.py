@@ -1,4 +1,4 @@
-"""Specs of the normalization family."""
+"""Specs of layer normalization."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Layers that add noise in training."""
+"""Shake-shake regularization."""
 
 import functools
 from collections.abc import Sequence

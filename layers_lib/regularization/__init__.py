@@ -1,0 +1,5 @@
+"""Layers that add noise in training."""
+
+from layers_lib.regularization._shake_shake import ShakeShake
+
+__all__ = ["ShakeShake"]

@@ -1,0 +1,1 @@
+"""Specs of the layers that add noise in training."""
