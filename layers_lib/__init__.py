@@ -22,7 +22,7 @@ from layers_lib.memory import (
     recompute_model,
 )
 from layers_lib.normalization import LayerNorm, layer_norm
-from layers_lib.regularization import ShakeShake
+from layers_lib.regularization import Dropout, ShakeShake
 
 __all__ = [
     "BitsPerDim",
@@ -30,6 +30,7 @@ __all__ = [
     "ConvBlock",
     "CrossEntropyHead",
     "DiscretizedMixLogisticLoss",
+    "Dropout",
     "LayerNorm",
     "Recompute",
     "RecomputeStack",
