@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state, masking, variables
+from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.layers.layer import CallSpec
 from keras.src.models.functional import Functional
 from keras.src.saving import serialization_lib
@@ -110,6 +111,11 @@ class CallContext:
         """Puts a copy of this context in force."""
         call = copy.copy(self._values)
         return _keras_globals(current_call_ctx=call, autocast_scope=self._autocast)
+
+
+def autocast_to(dtype: str) -> Any:
+    """Returns a context in which weights are read in `dtype`, as in a layer's call."""
+    return AutocastScope(dtype)
 
 
 def initialize_new_variables() -> bool:

@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 
 import keras
 
-from layers_lib import _arguments
-from layers_lib.convolution import _options, _window
+from layers_lib import _arguments, _private
+from layers_lib.convolution import _decoding, _options, _window
 from layers_lib.convolution._conv import Conv
-from layers_lib.convolution._templates import Reach, Template, reach_of
+from layers_lib.convolution._templates import Reach, Template, check_stepwise, reach_of
 from layers_lib.convolution._window import Padding, Shape, Sizes
 
 
@@ -58,6 +58,12 @@ class ConvBlock(keras.layers.Layer):
     Returns:
         `Float[batch *new_space {filters}]`, in the layer's compute dtype.
 
+    Methods:
+        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding along axis 1,
+            as in `Conv`. The state is a tuple with each convolution's.
+        step: `step(x, state, *, mask=None)` returns `(y, state)`, as in `Conv`. `y` is what the
+            full pass gives at inference.
+
     Raises:
         ValueError: If `kernel_sizes` is not a list of one or more sizes, or `dilation_rates` is
             neither one rate nor as long a list.
@@ -67,6 +73,12 @@ class ConvBlock(keras.layers.Layer):
         ValueError: If `separable` or `activate_first` is not a boolean.
         ValueError: If `filters`, `strides`, `padding`, `inputs` or `mask` has a value that `Conv`
             refuses.
+        ValueError: In decoding, if `padding` on axis 1 is not `"causal"` and there is more than one
+            tap along it.
+        ValueError: In decoding, if `batch_size` or `step_shape` is not made of sizes that fit the
+            layer, or the shape of a step is unknown.
+        ValueError: In decoding, if `x` or `state` has another shape than documented.
+        ValueError: In decoding, if `norm` or `activation` looks at other steps.
 
     Examples:
         >>> block = ConvBlock(
@@ -74,6 +86,9 @@ class ConvBlock(keras.layers.Layer):
         ... )
         >>> block(np.array([[[1.0], [-5.0], [2.0], [0.0]]]))[0, :, 0]
         [1.000, 2.000, 3.000, 4.000]
+        >>> first, state = block.step(np.array([[[1.0], [-5.0]]]), block.initial_state(1))
+        >>> block.step(np.array([[[2.0]]]), state)[0]
+        [[[3.000]]]
 
     References:
         Kaiser, Gomez and Chollet, 2017, "Depthwise Separable Convolutions for Neural Machine
@@ -132,6 +147,7 @@ class ConvBlock(keras.layers.Layer):
         self._activation = Template.of_activation(activation)
         self._norm = None if norm is None else Template.of_norm(norm)
         self._norm_reach = Reach()
+        self._built_shape: Shape | None = None
         if isinstance(norm, keras.layers.GroupNormalization) and "causal" in self.padding:
             self._refuse_pooling_norm()  # Any other shows what it does only in `build`.
         self.layers = [layer for i in range(len(self.kernel_sizes)) for layer in self._stage(i)]
@@ -187,6 +203,7 @@ class ConvBlock(keras.layers.Layer):
         for layer in self.layers:
             x = layer(x)
         self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={-1: input_shape[-1]})
+        self._built_shape = tuple(input_shape)
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:
         masks = iter(self._masks(inputs, mask))
@@ -199,6 +216,33 @@ class ConvBlock(keras.layers.Layer):
                 else layer(x, training=training)
             )
         return x
+
+    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> tuple[Any, ...]:
+        """Returns the state before the first step. The class's docstring has the details."""
+        shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
+        state = []
+        for layer in self.layers:
+            if isinstance(layer, Conv):
+                state.append(layer.initial_state(batch_size, step_shape=shape[2:]))
+                shape = layer.compute_output_shape(shape)
+        check_stepwise("activation", self._activation, shape)
+        if self._norm:
+            check_stepwise("norm", self._norm, shape)
+        return tuple(state)
+
+    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, tuple[Any, ...]]:
+        """Returns the outputs for the next steps, `x`, and the state after them."""
+        x, mask = _decoding.steps_and_mask(self, x, mask)
+        masks = iter(self._masks(x, mask))
+        before, after = iter(_decoding.states_of(state, len(self.kernel_sizes))), []
+        for layer in self.layers:
+            if isinstance(layer, Conv):
+                x, history = layer.step(x, next(before), mask=next(masks))
+                after.append(history)
+            else:
+                x = layer(x, training=False)
+        _private.set_mask(x, next(masks))
+        return x, tuple(after)
 
     def _masks(self, inputs: Any, mask: Any) -> list[Any]:
         """Returns the mask that goes into each convolution, and the one that comes out."""

@@ -5,9 +5,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments
-from layers_lib.convolution import _options, _window
+from layers_lib import _arguments, _private
+from layers_lib.convolution import _decoding, _options, _window
 from layers_lib.convolution._ops import convolve
+from layers_lib.convolution._templates import Template, check_stepwise
 from layers_lib.convolution._window import Padding, Shape, Sizes, Window
 
 
@@ -65,6 +66,17 @@ class Conv(keras.layers.Layer):
     Returns:
         `Float[batch *new_space {filters}]`, in the layer's compute dtype.
 
+    Methods:
+        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding along axis 1.
+            The state is a tensor of the last `span - 1` inputs, zeros at first, so neither its
+            shape nor the cost of a step changes. `batch_size` may be a tensor. `step_shape` is the
+            inputs' shape without its first two axes, by default the one that the layer was built
+            on. Giving it builds an unbuilt layer.
+        step: `step(x, state, *, mask=None)` returns `(y, state)`. `x` holds the next one or more
+            steps, and `y` is what the full pass gives for them. With a stride on axis 1, `x` holds
+            a multiple of it; where a graph learns otherwise only at run time, that is an
+            `InvalidArgumentError`, or NaN under XLA. `mask` is by default the Keras mask of `x`.
+
     Raises:
         ValueError: If `filters`, `groups` or an entry of `kernel_size`, `strides` or
             `dilation_rate` is not a positive whole number.
@@ -78,6 +90,12 @@ class Conv(keras.layers.Layer):
             long enough for one output, and at least one channel.
         ValueError: If `mask` has another shape than documented, or meets `"same"` padding with
             `strides` above 1, whose alignment depends on the length. Use `"causal"` there.
+        ValueError: In decoding, if `padding` on axis 1 is not `"causal"` and there is more than one
+            tap along it.
+        ValueError: In decoding, if `batch_size` or `step_shape` is not made of sizes that fit the
+            layer, or the shape of a step is unknown.
+        ValueError: In decoding, if `x` or `state` has another shape than documented.
+        ValueError: In decoding, if `activation` looks at other steps.
 
     Examples:
         >>> steps = np.arange(1.0, 7.0).reshape(1, 6, 1)
@@ -87,6 +105,10 @@ class Conv(keras.layers.Layer):
         [1.000, 5.000, 9.000]
         >>> Conv(1, 2, kernel_initializer="ones")(np.ones((1, 2, 2, 1)))[0, :, :, 0]
         [[4.000, 2.000], [2.000, 1.000]]
+        >>> conv = Conv(1, 2, strides=2, padding="causal", kernel_initializer="ones")
+        >>> first, state = conv.step(steps[:, :2], conv.initial_state(1, step_shape=[1]))
+        >>> conv.step(steps[:, 2:], state)[0][0, :, 0]
+        [5.000, 9.000]
 
     References:
         van den Oord et al., 2016, "WaveNet: A Generative Model for Raw Audio", arXiv:1609.03499.
@@ -145,6 +167,7 @@ class Conv(keras.layers.Layer):
             depthwise_constraint=depthwise_constraint,
             pointwise_constraint=pointwise_constraint,
         )
+        self._built_shape: Shape | None = None
         _window.check_same_rank(*self._geometry())
         if self.filters % self.groups:
             raise ValueError(
@@ -176,24 +199,42 @@ class Conv(keras.layers.Layer):
         if isinstance(self.activation, keras.layers.Layer) and not self.activation.built:
             self.activation(keras.KerasTensor(self.compute_output_shape(input_shape)))
         self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={-1: channels})
+        self._built_shape = tuple(input_shape)
 
     def _add(self, name: str, *shape: int) -> Any:
         options = _options.for_weight(name, self._weight_options)
         return self.add_weight(name=name, shape=shape, **options)
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
-        windows = self._windows(inputs.shape)
-        x = tf.cast(inputs, self.compute_dtype)
-        if mask is not None:
-            real = tf.expand_dims(_window.checked_mask(mask, inputs), -1)
-            x = tf.where(real, x, tf.zeros((), x.dtype))  # Not a product: padding may hold NaN.
+        x = _window.zeroed(tf.cast(inputs, self.compute_dtype), mask)
+        return self._slide(x, self._windows(x.shape), self.compute_output_shape(x.shape))
+
+    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
+        """Returns the state before the first step. The class's docstring has the details."""
+        shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
+        check_stepwise("activation", Template(self.activation), self.compute_output_shape(shape))
+        return _decoding.empty_history(
+            batch_size, shape, self._windows(shape)[0], self.compute_dtype
+        )
+
+    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
+        """Returns the outputs for the next steps, `x`, and the state after them."""
+        x, mask = _decoding.steps_and_mask(self, x, mask)
+        time, *others = self._windows((x.shape[0], None, *x.shape[2:]))
+        read, time, state = _decoding.advance(_window.zeroed(x, mask), state, time)
+        with _private.autocast_to(self.compute_dtype):
+            y = self._slide(read, [time, *others], self.compute_output_shape(x.shape))
+        _private.set_mask(y, self.compute_mask(x, mask))
+        return y, state
+
+    def _slide(self, x: Any, windows: list[Window], output_shape: Shape) -> Any:
         if self.separable:
             *sizes, channels, _ = self.depthwise_kernel.shape
             x = convolve(x, tf.reshape(self.depthwise_kernel, [*sizes, 1, channels]), windows)
             x = convolve(x, tf.convert_to_tensor(self.pointwise_kernel), [Window(1)] * len(sizes))
         else:
             x = convolve(x, tf.convert_to_tensor(self.kernel), windows)
-        x.set_shape(self.compute_output_shape(inputs.shape))
+        x.set_shape(output_shape)
         if self.bias is not None:
             x = tf.nn.bias_add(x, self.bias)
         return self.activation(x)

@@ -2,7 +2,8 @@
 
 import concurrent.futures
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -13,6 +14,9 @@ from layers_lib.convolution import _options
 from layers_lib.normalization import LayerNorm
 
 _NORMS = {"layer": LayerNorm, "batch": keras.layers.BatchNormalization}
+_KERAS_ACTIVATIONS = [value for value in vars(keras.activations).values() if callable(value)]
+
+Measured = TypeVar("Measured")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,22 +84,52 @@ def reach_of(norm: Template, input_shape: tuple[int | None, ...]) -> Reach:
     """Tries a copy of `norm` on a small input, so that anyone's layer is judged by what it does."""
     if isinstance(norm.source, str):
         return Reach()
-    probe = norm.make("probe", "float32")
-    # A new thread is eager, and outside the caller's strategy and Keras scopes.
+    return _in_isolation(_measure_reach, norm.make("probe", "float32"), input_shape)
+
+
+def check_stepwise(name: str, part: Template, input_shape: tuple[int | None, ...]) -> None:
+    """Refuses to decode through a layer or function whose output at one step depends on others."""
+    if isinstance(part.source, str) or part.source in _KERAS_ACTIVATIONS:
+        return
+    if not _in_isolation(_is_stepwise, part.make("probe", "float32"), input_shape):
+        raise ValueError(
+            f"Decoding needs `{name}` to treat each step alone, and all alike: it keeps no state "
+            f"for it. Received: {name}={part.source}"
+        )
+
+
+def _in_isolation(measure: Callable[..., Measured], *args: Any) -> Measured:
+    """A new thread is eager, and outside the caller's strategy and Keras scopes."""
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(_measure_reach, probe, input_shape).result()
+        return thread.submit(measure, *args).result()
+
+
+def _prepared(probe: Any, shape: Sequence[int]) -> Any:
+    """Builds `probe`, and returns an input for it."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=shape)
+    probe(x)
+    for weight in probe.trainable_weights:  # A scale that starts at zero would hide everything.
+        weight.assign(rng.uniform(0.5, 1.5, weight.shape))
+    return x
+
+
+def _is_stepwise(probe: Any, input_shape: tuple[int | None, ...]) -> bool:
+    try:
+        x = _prepared(probe, (1, 4, *(size or 4 for size in input_shape[2:])))
+        steps = np.concatenate([probe(x[:, t : t + 1], training=False) for t in range(4)], axis=1)
+    except (ValueError, tf.errors.InvalidArgumentError):  # It is tied to the length.
+        return False
+    whole = np.asarray(probe(x, training=False))
+    return steps.shape == whole.shape and np.allclose(steps, whole, 1e-3, 1e-4, equal_nan=True)
 
 
 def _measure_reach(probe: Any, input_shape: tuple[int | None, ...]) -> Reach:
-    rng = np.random.default_rng(0)
     spatial_axes = range(1, len(input_shape) - 1)
-    x = rng.normal(size=(1, *[4] * len(spatial_axes), input_shape[-1] or 1))
     try:
-        probe(x)
+        x = _prepared(probe, (1, *[4] * len(spatial_axes), input_shape[-1] or 1))
     except ValueError:  # It is tied to the spatial sizes, so assume the worst.
         return Reach(frozenset(spatial_axes), reads_padding=True)
-    for weight in probe.trainable_weights:  # A scale that starts at zero would hide everything.
-        weight.assign(rng.uniform(0.5, 1.5, weight.shape))
 
     def last_position_matters(axis: int, masked: bool) -> bool:
         real = np.indices(x.shape[:-1])[axis] < 3

@@ -133,6 +133,13 @@ def checked_mask(mask: Any, inputs: Any) -> Any:
     return mask
 
 
+def zeroed(x: Any, mask: Any) -> Any:
+    """Returns `x` with zeros at masked positions. It is not a product: they may hold NaN."""
+    if mask is None:
+        return x
+    return tf.where(tf.expand_dims(checked_mask(mask, x), -1), x, tf.zeros((), x.dtype))
+
+
 def output_mask(mask: Any, windows: Sequence[Window]) -> Any:
     """Returns which outputs are real. `mask` may be symbolic."""
     for axis, window in enumerate(windows, start=1):

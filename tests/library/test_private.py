@@ -61,6 +61,14 @@ def test_build_is_told_from_call():
     assert seen == [True, False]
 
 
+def test_the_innermost_autocast_dtype_is_the_one_that_weights_are_read_in():
+    variable = keras.Variable(1.0)
+    with _private.autocast_to("float16"):
+        assert tf.convert_to_tensor(variable).dtype == tf.float16
+        with _private.autocast_to("float32"):
+            assert tf.convert_to_tensor(variable).dtype == tf.float32
+
+
 def test_call_context_holds_training_and_the_autocast_dtype():
     contexts, seen, variable = [], [], keras.Variable(1.0)
     inner = Running(seen.append)

@@ -51,6 +51,17 @@ def activate(x: Array, activation: Any) -> Array:
     return _ACTIVATIONS[activation and activation.lower()](x)
 
 
+class Decoder(Layer):
+    """Decodes by keeping every input and running the full pass again, so that examples run."""
+
+    def initial_state(self, batch_size: int, *, step_shape: Shape | None = None) -> list[Array]:
+        return []
+
+    def step(self, x: Array, state: list[Array]) -> tuple[Array, list[Array]]:
+        done = self(np.concatenate(state, axis=1)).shape[1] if state else 0
+        return self(np.concatenate([*state, x], axis=1))[:, done:], [*state, x]
+
+
 def per_axis(value: Any, rank: int) -> tuple[Any, ...]:
     """Returns a whole number or a lower-case name for each axis."""
     values = value if isinstance(value, list | tuple) else (value,) * rank
@@ -103,3 +114,37 @@ def keeps_alignment(rank: int, strides: Sizes, padding: Padding) -> bool:
 def steps_causally(rank: int, strides: Sizes, padding: Padding) -> bool:
     """Whether output `t` on the first axis depends on inputs up to `t` alone."""
     return bool(per_axis(padding, rank)[0] == "causal" and per_axis(strides, rank)[0] == 1)
+
+
+def decoding_refusals(layer: Callable[[str], str]) -> dict[str, list[str]]:
+    """The triggers that decoders share. `layer` writes one with 3 taps and the given keywords."""
+    causal, strided = layer("padding='causal'"), layer("padding='causal', strides=2")
+
+    def stepping(decoder: str, x: str, state: str = "c.initial_state(1, step_shape=[1])") -> str:
+        return f"(c := {decoder}).step(np.ones({x}), {state})"
+
+    return {
+        "`padding` on axis 1": [
+            f"{layer('')}.initial_state(1, step_shape=[1])",
+            layer("padding=('valid', 'causal')") + ".initial_state(1, step_shape=[4, 1])",
+        ],
+        "`batch_size` or `step_shape`": [
+            f"{causal}.initial_state(1)",
+            f"{causal}.initial_state(-1, step_shape=[1])",
+            f"{causal}.initial_state(1, step_shape=1)",
+            f"{causal}.initial_state(1, step_shape=[0])",
+            f"(c := {causal}).build((1, 4, None, 1)) or c.initial_state(1)",
+            f"(c := {causal}).build((1, 4, 1)) or c.initial_state(1, step_shape=[2])",
+            f"(c := {causal}).build((1, 4, 1)) or c.initial_state(1, step_shape=[1, 1])",
+        ],
+        "`x` or `state`": [
+            stepping(causal, "(1, 1)"),
+            stepping(causal, "(1, 1, 2)"),
+            stepping(causal, "(1, 0, 1)"),
+            stepping(causal, "(2, 1, 1)"),
+            stepping(strided, "(1, 3, 1)"),
+            stepping(causal, "(1, 1, 1)", "None"),
+            stepping(causal, "(1, 1, 1)", "[c.initial_state(1, step_shape=[1])] * 2"),
+            stepping(causal, "(1, 1, 4, 1)", "c.initial_state(1, step_shape=[5, 1])"),
+        ],
+    }

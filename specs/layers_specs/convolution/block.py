@@ -12,9 +12,11 @@ from layers_specs.convolution._shared import (
     ACTIVATION_LAYER,
     PADDINGS,
     WEIGHT_KEYWORDS,
+    Decoder,
     Padding,
     Sizes,
     activate,
+    decoding_refusals,
     keeps_alignment,
     one_or_per_axis,
     per_axis,
@@ -120,6 +122,13 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
             "ConvBlock(1, kernel_sizes=[3, 3], padding='valid')(np.ones((1, 4, 1)))",
             "ConvBlock(1, kernel_sizes=[3], strides=2)(np.ones((1, 2, 1)), mask=np.ones((1, 2)))",
         ],
+        **decoding_refusals(lambda keywords: f"ConvBlock(1, kernel_sizes=[3], {keywords})"),
+        "`norm` or `activation` looks at other steps": [
+            "ConvBlock(2, kernel_sizes=[1], norm=LayerNorm(axis=1, center=False, scale=False))"
+            ".initial_state(1, step_shape=[1])",
+            "ConvBlock(2, kernel_sizes=[3], padding='causal', "
+            "activation=lambda x: keras.ops.cumsum(x, 1)).initial_state(1, step_shape=[1])",
+        ],
     },
     # Keras's batch norm scales `x` and the mean apart, by up to 1 / sqrt(epsilon), then subtracts.
     rounding_gain=lambda norm: 1e-3**-0.5 if norm == "batch" else 1.0,
@@ -128,7 +137,7 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
         steps_causally(rank, strides, padding) and norm != "batch"
     ),
 )
-class ConvBlock(Layer):
+class ConvBlock(Decoder):
     """Applies an activation, a convolution and a norm, in that order, once for each kernel size.
 
     `x = norm(Conv(activation(x)))`
@@ -173,6 +182,12 @@ class ConvBlock(Layer):
     Returns:
         `Float[batch *new_space {filters}]`, in the layer's compute dtype.
 
+    Methods:
+        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding along axis 1,
+            as in `Conv`. The state is a tuple with each convolution's.
+        step: `step(x, state, *, mask=None)` returns `(y, state)`, as in `Conv`. `y` is what the
+            full pass gives at inference.
+
     Raises:
         ValueError: If `kernel_sizes` is not a list of one or more sizes, or `dilation_rates` is
             neither one rate nor as long a list.
@@ -182,6 +197,12 @@ class ConvBlock(Layer):
         ValueError: If `separable` or `activate_first` is not a boolean.
         ValueError: If `filters`, `strides`, `padding`, `inputs` or `mask` has a value that `Conv`
             refuses.
+        ValueError: In decoding, if `padding` on axis 1 is not `"causal"` and there is more than one
+            tap along it.
+        ValueError: In decoding, if `batch_size` or `step_shape` is not made of sizes that fit the
+            layer, or the shape of a step is unknown.
+        ValueError: In decoding, if `x` or `state` has another shape than documented.
+        ValueError: In decoding, if `norm` or `activation` looks at other steps.
 
     Examples:
         >>> block = ConvBlock(
@@ -189,6 +210,9 @@ class ConvBlock(Layer):
         ... )
         >>> block(np.array([[[1.0], [-5.0], [2.0], [0.0]]]))[0, :, 0]
         [1.000, 2.000, 3.000, 4.000]
+        >>> first, state = block.step(np.array([[[1.0], [-5.0]]]), block.initial_state(1))
+        >>> block.step(np.array([[[2.0]]]), state)[0]
+        [[[3.000]]]
 
     References:
         Kaiser, Gomez and Chollet, 2017, "Depthwise Separable Convolutions for Neural Machine

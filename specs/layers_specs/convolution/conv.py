@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, spec
+from layers_specs import Array, Result, Shape, Weight, Weights, choice, spec
 from layers_specs.convolution._shared import (
     ACTIVATION_LAYER,
     PADDINGS,
     WEIGHT_KEYWORDS,
+    Decoder,
     Padding,
     Sizes,
     activate,
+    decoding_refusals,
     keeps_alignment,
     one_or_per_axis,
     per_axis,
@@ -97,11 +99,15 @@ def _take_or_zero(x: Array, positions: Array, axis: int) -> Array:
             "Conv(1, 3)(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool))",
             "Conv(1, 3, strides=2)(np.ones((1, 4, 1)), mask=np.ones((1, 4), bool))",
         ],
+        **decoding_refusals(lambda keywords: f"Conv(1, 3, {keywords})"),
+        "`activation` looks at other steps": (
+            "Conv(1, 1, activation=keras.layers.Softmax(1)).initial_state(1, step_shape=[1])"
+        ),
     },
     takes_mask=keeps_alignment,
     causal=steps_causally,
 )
-class Conv(Layer):
+class Conv(Decoder):
     """Convolves channels-last inputs along one to three spatial axes, as their rank decides.
 
     Along each axis, `y[i] = activation(sum(x[i * stride + j * dilation - before] @ kernel[j]) +
@@ -154,6 +160,17 @@ class Conv(Layer):
     Returns:
         `Float[batch *new_space {filters}]`, in the layer's compute dtype.
 
+    Methods:
+        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding along axis 1.
+            The state is a tensor of the last `span - 1` inputs, zeros at first, so neither its
+            shape nor the cost of a step changes. `batch_size` may be a tensor. `step_shape` is the
+            inputs' shape without its first two axes, by default the one that the layer was built
+            on. Giving it builds an unbuilt layer.
+        step: `step(x, state, *, mask=None)` returns `(y, state)`. `x` holds the next one or more
+            steps, and `y` is what the full pass gives for them. With a stride on axis 1, `x` holds
+            a multiple of it; where a graph learns otherwise only at run time, that is an
+            `InvalidArgumentError`, or NaN under XLA. `mask` is by default the Keras mask of `x`.
+
     Raises:
         ValueError: If `filters`, `groups` or an entry of `kernel_size`, `strides` or
             `dilation_rate` is not a positive whole number.
@@ -167,6 +184,12 @@ class Conv(Layer):
             long enough for one output, and at least one channel.
         ValueError: If `mask` has another shape than documented, or meets `"same"` padding with
             `strides` above 1, whose alignment depends on the length. Use `"causal"` there.
+        ValueError: In decoding, if `padding` on axis 1 is not `"causal"` and there is more than one
+            tap along it.
+        ValueError: In decoding, if `batch_size` or `step_shape` is not made of sizes that fit the
+            layer, or the shape of a step is unknown.
+        ValueError: In decoding, if `x` or `state` has another shape than documented.
+        ValueError: In decoding, if `activation` looks at other steps.
 
     Examples:
         >>> steps = np.arange(1.0, 7.0).reshape(1, 6, 1)
@@ -176,6 +199,10 @@ class Conv(Layer):
         [1.000, 5.000, 9.000]
         >>> Conv(1, 2, kernel_initializer="ones")(np.ones((1, 2, 2, 1)))[0, :, :, 0]
         [[4.000, 2.000], [2.000, 1.000]]
+        >>> conv = Conv(1, 2, strides=2, padding="causal", kernel_initializer="ones")
+        >>> first, state = conv.step(steps[:, :2], conv.initial_state(1, step_shape=[1]))
+        >>> conv.step(steps[:, 2:], state)[0][0, :, 0]
+        [5.000, 9.000]
 
     References:
         van den Oord et al., 2016, "WaveNet: A Generative Model for Raw Audio", arXiv:1609.03499.

@@ -1,0 +1,123 @@
+"""Step-by-step decoding along axis 1. A convolution's state is the inputs that it still reaches."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from layers_lib import _arguments, _private
+from layers_lib._tensors import as_tensor
+from layers_lib.convolution import _window
+from layers_lib.convolution._window import Shape, Window
+
+
+def sequence_shape(layer: Any, built_shape: Shape | None, step_shape: Any) -> Shape:
+    """Returns the shape of the sequences that `layer` is to decode, and builds it if need be."""
+    if step_shape is None:
+        if built_shape is None or None in built_shape[2:]:
+            raise ValueError(
+                f"Layer {layer.name!r} was not built on known sizes. Give `initial_state` the "
+                "shape of one step, as in `step_shape=(width, channels)`. Received: "
+                f"step_shape=None, and a layer built for {built_shape}"
+            )
+        return (None, None, *built_shape[2:])
+    if not (_window.is_sequence(step_shape) or isinstance(step_shape, tf.TensorShape)):
+        raise ValueError(
+            "`step_shape` must be the shape of the inputs without their first two axes, as in "
+            f"`(channels,)`. Received: step_shape={step_shape!r}"
+        )
+    shape = (None, None, *(_arguments.whole_number("step_shape", n, minimum=1) for n in step_shape))
+    if built_shape is None:
+        layer.build(shape)
+    elif (len(shape), shape[-1]) != (len(built_shape), built_shape[-1]):
+        raise ValueError(
+            "`step_shape` must have the rank and channels that the layer was built for, "
+            f"{built_shape[2:]}. Received: step_shape={step_shape!r}"
+        )
+    return shape
+
+
+def empty_history(batch_size: Any, shape: Shape, window: Window, dtype: str) -> Any:
+    """Returns the zeros that causal padding puts before a sequence of this `shape`."""
+    _check_causal(window)
+    if not tf.is_tensor(batch_size):
+        batch_size = _arguments.whole_number("batch_size", batch_size, minimum=0)
+    return tf.zeros([batch_size, window.span - 1, *shape[2:]], dtype)
+
+
+def _check_causal(window: Window) -> None:
+    if window.padding != "causal" and window.size > 1:
+        raise ValueError(
+            "Decoding needs `padding='causal'` on axis 1, or a single tap there. "
+            f"Received: padding={window.padding!r} and {window.size} taps"
+        )
+
+
+def steps_and_mask(layer: Any, x: Any, mask: Any) -> tuple[Any, Any]:
+    """Returns `x` in the compute dtype, and `mask` or else the Keras mask of `x`."""
+    if not layer.built:
+        raise ValueError(f"Layer {layer.name!r} is not built. Get `state` from `initial_state`.")
+    steps = as_tensor(x, layer.compute_dtype)
+    built = layer.input_spec
+    if steps.shape.rank != built.ndim or steps.shape[-1] != built.axes[-1] or steps.shape[1] == 0:
+        raise ValueError(
+            f"`x` must have {built.ndim} axes, one or more steps and {built.axes[-1]} channels. "
+            f"One step keeps its axis, as in `x[:, t : t + 1]`. Received: x of shape {steps.shape}"
+        )
+    return steps, _private.get_mask(x) if mask is None else mask
+
+
+def advance(x: Any, state: Any, window: Window) -> tuple[Any, Window, Any]:
+    """Returns what the new outputs read, the window that reads it, and the next state."""
+    _check_causal(window)
+    history = _checked_history(state, x, window)
+    steps = x.shape[1]
+    joined = tf.concat([history, _in_whole_strides(x, window.stride)], axis=1)
+    state = joined[:, 1 - window.span :] if window.span > 1 else history
+    state.set_shape(history.shape)
+    window = dataclasses.replace(window, padding="valid")
+    if steps is not None and steps < window.dilation:
+        # Most of the history lies between the taps, and a dilated op would rearrange it all.
+        starts = range(0, window.span, window.dilation)
+        joined = tf.concat([joined[:, start : start + steps] for start in starts], axis=1)
+        window = dataclasses.replace(window, dilation=steps)
+    return joined, window, state
+
+
+def _checked_history(state: Any, x: Any, window: Window) -> Any:
+    expected = tf.TensorShape([x.shape[0], window.span - 1, *x.shape[2:]])
+    shape = getattr(state, "shape", None)
+    if shape is None or not expected.is_compatible_with(shape):
+        raise ValueError(
+            f"`state` must have shape {expected} for `x` of shape {x.shape}. Get it from "
+            "`initial_state`, with the `batch_size` and `step_shape` of `x`. "
+            f"Received: {type(state).__name__} of shape {shape}"
+        )
+    history = as_tensor(state, x.dtype)
+    history.set_shape([None, *expected[1:]])
+    return history
+
+
+def _in_whole_strides(x: Any, stride: int) -> Any:
+    """Refuses part of a stride, after which the next outputs would be out of phase."""
+    message = f"`x` must hold a multiple of {stride} steps, the `strides` of axis 1. Received:"
+    if x.shape[1] is not None and x.shape[1] % stride:
+        raise ValueError(f"{message} x of shape {x.shape}")
+    if x.shape[1] is not None or stride == 1:
+        return x
+    steps = tf.shape(x)[1]
+    whole = tf.equal(steps % stride, 0)
+    with tf.control_dependencies([tf.Assert(whole, [message, steps])]):
+        return tf.where(whole, x, tf.constant(float("nan"), x.dtype))  # XLA drops the assertion.
+
+
+def states_of(state: Any, count: int) -> Sequence[Any]:
+    """Returns the state of each of a layer's `count` parts."""
+    if not isinstance(state, list | tuple) or len(state) != count:
+        raise ValueError(
+            f"`state` must be the tuple of {count} that `initial_state` or `step` returned. "
+            f"Received: {keras.tree.map_structure(lambda s: getattr(s, 'shape', s), state)}"
+        )
+    return state
