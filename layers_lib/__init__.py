@@ -21,7 +21,7 @@ from layers_lib.memory import (
     recompute_grad,
     recompute_model,
 )
-from layers_lib.normalization import LayerNorm, layer_norm
+from layers_lib.normalization import GroupNorm, InstanceNorm, LayerNorm, layer_norm
 from layers_lib.regularization import Dropout, ShakeShake
 
 __all__ = [
@@ -31,6 +31,8 @@ __all__ = [
     "CrossEntropyHead",
     "DiscretizedMixLogisticLoss",
     "Dropout",
+    "GroupNorm",
+    "InstanceNorm",
     "LayerNorm",
     "Recompute",
     "RecomputeStack",

@@ -55,7 +55,7 @@ def run(
     if not can_help() or (count is not None and count < size):
         return function(*rows, *shared)
     if whole_if_fixed and count is not None and not tf.executing_eagerly():
-        return _compiled(function, _signature(count, rows, shared))(*rows, *shared)
+        return compiled(function, _signature(count, rows, shared))(*rows, *shared)
     return _looped(function, size, len(rows), _signature(None, rows, shared))(*rows, *shared)
 
 
@@ -68,7 +68,8 @@ def _signature(count: int | None, rows: Sequence[Any], shared: Sequence[Any]) ->
 
 # Cached, so that the layers of a model share a trace and a compilation.
 @functools.lru_cache(maxsize=256)
-def _compiled(function: RowFunction, signature: tuple[Any, ...]) -> RowFunction:
+def compiled(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
+    """Returns `function` under XLA, for arguments that fit the `tf.TensorSpec`s of `signature`."""
     return _traced(function, signature, jit_compile=True)
 
 
@@ -78,7 +79,7 @@ def _looped(
 ) -> RowFunction:
     def in_blocks(*arguments: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         rows, shared = arguments[:row_arguments], arguments[row_arguments:]
-        compiled = _compiled(function, _signature(size, rows, shared))
+        on_block = compiled(function, _signature(size, rows, shared))
         count = tf.shape(rows[0])[0]
         blocks = count // size
         last_rows, last_sums = function(*(x[blocks * size :] for x in rows), *shared)
@@ -98,7 +99,7 @@ def _looped(
 
             def step(index: Any, pieces: Sequence[Any], totals: Sequence[Any]) -> tuple[Any, ...]:
                 block = (tf.slice(x, [index * size, 0], [size, x.shape[1]]) for x in padded)
-                new_rows, sums = compiled(*block, *shared)
+                new_rows, sums = on_block(*block, *shared)
                 pieces = [piece.write(index, x) for piece, x in zip(pieces, new_rows, strict=True)]
                 return index + 1, pieces, [total + x for total, x in zip(totals, sums, strict=True)]
 

@@ -47,7 +47,7 @@ def _plain(
     first = tuple(slice(1 if axis in axes else None) for axis in every_axis)
     shifted = x - tf.stop_gradient(x[first] if mask is None else mean(x))
     centered = shifted - mean(shifted)
-    y = centered * _inverse_deviation(mean(tf.square(centered)), epsilon)
+    y = centered * inverse_deviation(mean(tf.square(centered)), epsilon)
 
     def spread(weight: Any) -> Any:
         return weight[tuple(slice(None) if a in axes else None for a in every_axis[axes[0] :])]
@@ -57,7 +57,8 @@ def _plain(
     return y if beta is None else y + spread(beta)
 
 
-def _inverse_deviation(variance: Any, epsilon: Any) -> Any:
+def inverse_deviation(variance: Any, epsilon: Any) -> Any:
+    """Returns `1 / sqrt(variance + epsilon)`."""
     # Not `rsqrt`, whose gradient cubes it and underflows. An overflow must not pass for y = beta.
     return tf.where(variance < math.inf, 1 / tf.sqrt(variance + epsilon), math.nan)
 
@@ -85,7 +86,7 @@ def _forward(x: Any, gamma: Any, beta: Any, epsilon: Any) -> tuple[Sequence[Any]
     shifted = x - x[:, :1]
     mean = tf.reduce_mean(shifted, 1, keepdims=True)
     centered = shifted - mean
-    inverse = _inverse_deviation(tf.reduce_mean(tf.square(centered), 1, keepdims=True), epsilon)
+    inverse = inverse_deviation(tf.reduce_mean(tf.square(centered), 1, keepdims=True), epsilon)
     return [centered * inverse * gamma + beta, mean, inverse], []
 
 

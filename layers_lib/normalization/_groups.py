@@ -1,0 +1,140 @@
+"""The arithmetic of group normalization, on arguments that have been checked.
+
+Inputs are seen as `[batch, positions, channels]`, and statistics as `[batch, 1, channels]`. Sums
+run over the positions first and the groups afterwards, so large ops have the channels innermost.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from layers_lib import _blockwise, _gradients, _private
+from layers_lib.normalization._standardize import inverse_deviation
+
+_FEWEST_COMPILED_ELEMENTS = 2**19
+
+
+def standardize_groups(x: Any, gamma: Any, beta: Any, epsilon: float, mask: Any = None) -> Any:
+    """Returns `(x - mean) / sqrt(variance + epsilon) * gamma + beta`.
+
+    Args:
+        x: `[batch, *positions, channels]`.
+        gamma: `[groups, channels in a group]`.
+        beta: Like `gamma`.
+        epsilon: Added to the variance.
+        mask: `[batch, *positions, 1]`, or a shape that broadcasts to it.
+    """
+    plain = functools.partial(_plain, epsilon=epsilon, mask=mask)
+    if mask is not None or not _blockwise.is_cpu_host():
+        return plain(x, gamma, beta)
+    tuned = functools.partial(_tuned, epsilon=epsilon)
+    return _gradients.with_derived_gradient(plain, tuned, x, gamma, beta)
+
+
+def _plain(x: Any, gamma: Any, beta: Any, *, epsilon: float, mask: Any) -> Any:
+    flat = _flattened(x)
+    if mask is None:
+        centered, inverse = _statistics(flat, gamma.shape, epsilon, _reduced)
+    else:
+        real = _flattened(mask & tf.ones_like(x[..., :1], tf.bool))
+        centered, inverse = _masked_statistics(flat, gamma.shape, epsilon, real)
+    return _shaped_like(x, _scaled(centered, inverse, gamma, beta))
+
+
+def _tuned(x: Any, gamma: Any, beta: Any, *, epsilon: float) -> tuple[Any, _gradients.Backward]:
+    """Keeps only the centered input and a number a channel for the backward pass."""
+    y, *saved = _run(_forward, _flattened(x), gamma, beta, tf.constant(epsilon, x.dtype))
+
+    def backward(dy: Any) -> Sequence[Any]:
+        dx, *d_weights = _run(_backward, _flattened(tf.ensure_shape(dy, x.shape)), *saved, gamma)
+        return [_shaped_like(x, dx), *(tf.reshape(d, gamma.shape) for d in d_weights)]
+
+    return _shaped_like(x, y), backward
+
+
+def _run(function: Callable[..., Any], *tensors: Any) -> Any:
+    """Compiles only in a trace that can see just one shape, so a new length never compiles."""
+    elements = tensors[0].shape.num_elements() or 0
+    if elements < _FEWEST_COMPILED_ELEMENTS or tf.executing_eagerly() or not _blockwise.can_help():
+        return function(*tensors)
+    signature = tuple(tf.TensorSpec(x.shape, x.dtype) for x in tensors)
+    return _blockwise.compiled(function, signature)(*tensors)
+
+
+def _forward(x: Any, gamma: Any, beta: Any, epsilon: Any) -> Sequence[Any]:
+    centered, inverse = _statistics(x, gamma.shape, epsilon, _summed)
+    return _scaled(centered, inverse, gamma, beta), centered, inverse
+
+
+def _backward(dy: Any, centered: Any, inverse: Any, gamma: Any) -> Sequence[Any]:
+    d_beta, d_gamma = _summed(dy), _summed(dy * centered) * inverse
+    scale, count = tf.reshape(gamma, [-1]), _positions(dy)
+    offset = _pooled(d_beta * scale, gamma.shape) / count * inverse
+    slope = _pooled(d_gamma * scale, gamma.shape) / count * inverse * inverse
+    dx = dy * (scale * inverse) - (centered * slope + offset)
+    return dx, tf.reduce_sum(d_gamma, [0, 1]), tf.reduce_sum(d_beta, [0, 1])
+
+
+def _statistics(x: Any, layout: Any, epsilon: Any, total: Callable[[Any], Any]) -> Sequence[Any]:
+    """Returns `x - mean` and `1 / deviation`. `layout` is the shape of `gamma`."""
+    count = _positions(x)
+    # Near a large mean, differences from a nearby pivot are exact and the mean itself is not.
+    shifted = x - tf.stop_gradient(_pooled(_reduced(x[:, :1]), layout, tf.reduce_max))
+    centered = shifted - _pooled(total(shifted), layout) / count
+    return centered, inverse_deviation(_pooled(total(tf.square(centered)), layout) / count, epsilon)
+
+
+def _masked_statistics(x: Any, layout: Any, epsilon: float, real: Any) -> Sequence[Any]:
+    """As `_statistics`. It selects and never multiplies, since padding may hold NaN."""
+    count, zero = _reduced(tf.cast(real, x.dtype)), tf.zeros((), x.dtype)
+    largest = tf.reduce_max(tf.where(real, x, tf.constant(-math.inf, x.dtype)), 1, keepdims=True)
+    shifted = tf.where(real, x - tf.stop_gradient(_pooled(largest, layout, tf.reduce_max)), zero)
+    mean = _pooled(_reduced(shifted), layout) / tf.maximum(count, 1)
+    centered = tf.where(real, shifted - mean, zero)
+    variance = _pooled(_reduced(tf.square(centered)), layout) / tf.maximum(count, 1)
+    # With `epsilon=0`, an example that is all padding would put NaN in the weights' gradients.
+    return centered, inverse_deviation(tf.where(count > 0, variance, zero + 1), epsilon)
+
+
+def _scaled(centered: Any, inverse: Any, gamma: Any, beta: Any) -> Any:
+    return centered * (inverse * tf.reshape(gamma, [-1])) + tf.reshape(beta, [-1])
+
+
+def _pooled(values: Any, layout: Any, reduce: Callable[..., Any] = tf.reduce_mean) -> Any:
+    """Gives each channel of `[batch, 1, channels]` its group's mean, or another reduction."""
+    groups, size = layout
+    if size == 1:
+        return values
+    pooled = reduce(tf.reshape(values, [-1, groups, size]), 2, keepdims=True)
+    return tf.reshape(tf.tile(pooled, [1, 1, size]), [-1, 1, groups * size])
+
+
+def _reduced(x: Any) -> Any:
+    return tf.reduce_sum(x, 1, keepdims=True)
+
+
+def _summed(x: Any) -> Any:
+    """`_reduced` as a product, which is faster in a CPU's own kernels."""
+    if _private.in_xla_context():
+        return _reduced(x)
+    return tf.ones([tf.shape(x)[0], 1, tf.shape(x)[1]], x.dtype) @ x
+
+
+def _positions(x: Any) -> Any:
+    return tf.cast(tf.maximum(tf.shape(x)[1], 1), x.dtype)
+
+
+def _flattened(x: Any) -> Any:
+    shape = tf.shape(x)
+    flat = tf.reshape(x, [shape[0], tf.reduce_prod(shape[1:-1]), x.shape[-1]])
+    flat.set_shape([x.shape[0], x.shape[1:-1].num_elements(), x.shape[-1]])
+    return flat
+
+
+def _shaped_like(x: Any, flat: Any) -> Any:
+    shaped = tf.reshape(flat, tf.shape(x))
+    shaped.set_shape(x.shape)
+    return shaped

@@ -1,0 +1,193 @@
+"""Group and instance normalization."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from layers_lib import _arguments, _tensors
+from layers_lib.normalization._groups import standardize_groups
+
+Shape = Sequence[int | None]
+
+
+class _OverPositions(keras.layers.Layer):
+    """A norm whose statistics span an example's positions and a group of its channels."""
+
+    def __init__(self, epsilon: float, center: bool, scale: bool, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.epsilon = _arguments.real_number("epsilon", epsilon, minimum=0)
+        self.center = _arguments.boolean("center", center)
+        self.scale = _arguments.boolean("scale", scale)
+        self.supports_masking = True
+        # Rounding to 16 bits first would lose the spread around a large mean, or overflow.
+        self.autocast = False
+
+    def _layout(self, input_shape: Shape) -> tuple[int, int]:
+        """Returns the number of groups and their size, or refuses the shape."""
+        raise NotImplementedError
+
+    def build(self, input_shape: Shape) -> None:
+        self._layout(input_shape)
+        channels = input_shape[-1]
+        self.gamma = self._add_weight("gamma", channels, "ones") if self.scale else None
+        self.beta = self._add_weight("beta", channels, "zeros") if self.center else None
+        self.input_spec = keras.InputSpec(axes={-1: channels})
+
+    def _add_weight(self, name: str, channels: int | None, initializer: str) -> Any:
+        return self.add_weight(name=name, shape=[channels], initializer=initializer, autocast=False)
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        x = _tensors.as_tensor(inputs)
+        if x.shape.rank and x.shape[-1] is None:
+            x = tf.ensure_shape(x, [*x.shape[:-1], self.input_spec.axes[-1]])
+        layout = self._layout(() if x.shape.rank is None else x.shape)
+        wide = _tensors.wide_dtype(_tensors.float_dtype(x.dtype), self.compute_dtype)
+        gamma, beta = (
+            absent(layout, wide) if w is None else tf.reshape(_tensors.as_tensor(w, wide), layout)
+            for w, absent in ((self.gamma, tf.ones), (self.beta, tf.zeros))
+        )
+        if mask is not None:
+            mask = _tensors.leading("mask", _tensors.as_tensor(mask, tf.bool), x.shape[:-1])
+            mask = mask[..., None]
+        y = standardize_groups(tf.cast(x, wide), gamma, beta, self.epsilon, mask)
+        return tf.cast(y, self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        self._layout(input_shape)
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        options = {"epsilon": self.epsilon, "center": self.center, "scale": self.scale}
+        return {**super().get_config(), **options}
+
+
+@keras.saving.register_keras_serializable(package="layers_lib")
+class GroupNorm(_OverPositions):
+    """Normalizes each group of channels of each example, over all its real positions.
+
+    `y = (x - mean) / sqrt(variance + epsilon) * gamma + beta`
+
+    The variance is the biased one. Statistics are computed in at least float32, from the inputs as
+    they arrive, and in float32 the result is within 1e-3 at a mean of 1e6 and unit spread. Later
+    positions change earlier outputs, so it has no place in a causal model.
+
+    The weights, `gamma` (ones) then `beta` (zeros), have an entry for each channel. They are
+    interchangeable with those of `keras.layers.GroupNormalization`.
+
+    Args:
+        groups: The number of groups, each of consecutive channels. Keras's default is 32.
+        epsilon: Added to the variance. Keras's default is 1e-3.
+        center: Whether to add `beta`.
+        scale: Whether to multiply by `gamma`.
+
+    Call arguments:
+        inputs: `Float[batch *positions channels]`. Only the number of channels must be known.
+        mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask
+            is passed on.
+
+    Returns:
+        `Float[batch *positions channels]`, in the layer's compute dtype.
+
+    Raises:
+        ValueError: If `groups` is not a positive whole number that divides the channels.
+        ValueError: If `epsilon` is negative or not finite.
+        ValueError: If `center` or `scale` is neither true nor false.
+        ValueError: If `inputs` lacks a batch axis or a known number of channels.
+        ValueError: If `mask` does not match the leading axes of the inputs.
+
+    Examples:
+        >>> GroupNorm(2)(np.array([[1.0, 3.0, 50.0, 10.0]]))
+        [[-1.000, 1.000, 1.000, -1.000]]
+        >>> steps = np.array([[[1.0, 1.0], [3.0, 3.0], [99.0, 99.0]]])
+        >>> GroupNorm(1)(steps, mask=np.array([[True, True, False]]))[0, :2]
+        [[-1.000, -1.000], [1.000, 1.000]]
+
+    References:
+        Wu and He, 2018, "Group Normalization", arXiv:1803.08494.
+    """
+
+    def __init__(
+        self,
+        groups: int = 8,
+        *,
+        epsilon: float = 1e-5,
+        center: bool = True,
+        scale: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(epsilon, center, scale, **kwargs)
+        if groups == -1:
+            raise ValueError(
+                "For a group for each channel, use `InstanceNorm`. Received: groups=-1"
+            )
+        self.groups = _arguments.whole_number("groups", groups, minimum=1)
+
+    def _layout(self, input_shape: Shape) -> tuple[int, int]:
+        channels = _channels(input_shape, "[batch, ..., channels]", fewest_axes=2)
+        if channels % self.groups:
+            raise ValueError(
+                f"`groups` must divide the {channels} channels, which are on the last axis. "
+                f"Received: groups={self.groups}, inputs of shape {tuple(input_shape)}"
+            )
+        return self.groups, channels // self.groups
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "groups": self.groups}
+
+
+@keras.saving.register_keras_serializable(package="layers_lib")
+class InstanceNorm(_OverPositions):
+    """Normalizes each channel of each example, over all its real positions.
+
+    `y = (x - mean) / sqrt(variance + epsilon) * gamma + beta`
+
+    This is `GroupNorm` with a group for each channel, and it has the same weights. In float32 the
+    result is within 1e-3 at a mean of 1e6 and unit spread. It keeps no moving statistics.
+
+    Args:
+        epsilon: Added to the variance. Keras's `GroupNormalization(groups=-1)` has 1e-3.
+        center: Whether to add `beta`.
+        scale: Whether to multiply by `gamma`.
+
+    Call arguments:
+        inputs: `Float[batch *positions channels]`. Only the number of channels must be known.
+        mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask
+            is passed on.
+
+    Returns:
+        `Float[batch *positions channels]`, in the layer's compute dtype.
+
+    Raises:
+        ValueError: If `epsilon` is negative or not finite.
+        ValueError: If `center` or `scale` is neither true nor false.
+        ValueError: If `inputs` lacks an axis of positions or a known number of channels.
+        ValueError: If `mask` does not match the leading axes of the inputs.
+
+    Examples:
+        >>> InstanceNorm()(np.array([[[1.0, 50.0], [3.0, 10.0]]]))
+        [[[-1.000, 1.000], [1.000, -1.000]]]
+
+    References:
+        Ulyanov, Vedaldi and Lempitsky, 2016, "Instance Normalization: The Missing Ingredient for
+        Fast Stylization", arXiv:1607.08022.
+    """
+
+    def __init__(
+        self, *, epsilon: float = 1e-5, center: bool = True, scale: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(epsilon, center, scale, **kwargs)
+
+    def _layout(self, input_shape: Shape) -> tuple[int, int]:
+        return _channels(input_shape, "[batch, positions, ..., channels]", fewest_axes=3), 1
+
+
+def _channels(input_shape: Shape, pattern: str, *, fewest_axes: int) -> int:
+    channels = input_shape[-1] if len(input_shape) >= fewest_axes else None
+    if not channels:
+        raise ValueError(
+            f"`inputs` must have the shape {pattern}, with a known rank and number of channels. "
+            f"Received: inputs of shape {tuple(input_shape)}"
+        )
+    return channels
