@@ -49,7 +49,7 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
     traced cannot be.
 
     Args:
-        fn: A function or a layer. Layers that it calls may be unbuilt.
+        fn: A function or a layer. Layers that it calls may be unbuilt, or recomputed too.
 
     Returns:
         A function with the arguments and outputs of `fn`. In a functional model, use `Recompute`.

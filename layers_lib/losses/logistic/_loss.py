@@ -105,7 +105,7 @@ class DiscretizedMixLogisticLoss(keras.losses.Loss):
         y_true: `Num[batch *positions channels]`. The labels.
         y_pred: `Float[batch *positions parameters]`. The mixture.
         sample_weight: `Float[batch *positions]`, or only its leading axes, such as one weight for
-            each example.
+            each example. A further axis of size 1 is ignored, as in Keras.
         mask: `Bool[batch *positions]`. The Keras mask of `y_pred`.
 
     Returns:
@@ -128,6 +128,9 @@ class DiscretizedMixLogisticLoss(keras.losses.Loss):
         ...     np.array([[[128], [0]], [[0], [0]]]), np.zeros((2, 2, 3)), np.array([1.0, 2.0])
         ... )
         [[6.2344, 1.3104], [2.6208, 2.6208]]
+        >>> weights = np.array([[1.0], [3.0]])
+        >>> DiscretizedMixLogisticLoss()(np.array([[128], [0]]), np.zeros((2, 3)), weights)
+        5.0828
 
     References:
         Salimans, Karpathy, Chen and Kingma, 2017, "PixelCNN++", arXiv:1701.05517.

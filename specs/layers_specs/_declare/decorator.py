@@ -111,8 +111,9 @@ def spec(
             are `"same_values"`, `"same_gradients"`, `"state_updated_once"` and `"recomputes"`.
             Each of the others names a situation in which those hold too: `"masks"`, `"losses"`,
             `"closures"`, `"sparse_gradients"`, `"weight_updates"`, `"any_arguments"`,
-            `"second_order"`, `"unbuilt"`, `"inherited_training"`, `"mixed_precision"` and
-            `"replicas"`.
+            `"second_order"`, `"unbuilt"`, `"inherited_training"`, `"mixed_precision"`,
+            `"replicas"` and `"nesting"`. `"stands_in"` says that a wrapper of one layer has its
+            name, attributes and weight files.
         probes: For `laws`, maps a factory of probe blocks to the spec's arguments, as in
             `lambda block: {"layer": block()}`. A probe block keeps its input's shape.
         utility: Whether it has no maths of its own, so that only its signature, examples and

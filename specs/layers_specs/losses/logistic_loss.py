@@ -139,7 +139,10 @@ _PADDING_LABELS = Hard(
 def _weights(y_true: Array, sample_weight: Array | None, mask: Array | None) -> tuple[Array, Array]:
     """Returns whether each position is real, and its weight."""
     real = np.ones(y_true.shape[:-1], bool) if mask is None else mask
-    return real, real if sample_weight is None else (real.T * sample_weight.T).T
+    if sample_weight is None:
+        return real, real
+    weights = sample_weight[..., 0] if sample_weight.ndim > real.ndim else sample_weight
+    return real, (real.T * weights.T).T
 
 
 @spec(
@@ -170,7 +173,7 @@ class DiscretizedMixLogisticLoss(Loss):
         y_true: `Num[batch *positions channels]`. The labels.
         y_pred: `Float[batch *positions parameters]`. The mixture.
         sample_weight: `Float[batch *positions]`, or only its leading axes, such as one weight for
-            each example.
+            each example. A further axis of size 1 is ignored, as in Keras.
         mask: `Bool[batch *positions]`. The Keras mask of `y_pred`.
 
     Returns:
@@ -193,6 +196,9 @@ class DiscretizedMixLogisticLoss(Loss):
         ...     np.array([[[128], [0]], [[0], [0]]]), np.zeros((2, 2, 3)), np.array([1.0, 2.0])
         ... )
         [[6.2344, 1.3104], [2.6208, 2.6208]]
+        >>> weights = np.array([[1.0], [3.0]])
+        >>> DiscretizedMixLogisticLoss()(np.array([[128], [0]]), np.zeros((2, 3)), weights)
+        5.0828
 
     References:
         Salimans, Karpathy, Chen and Kingma, 2017, "PixelCNN++", arXiv:1701.05517.

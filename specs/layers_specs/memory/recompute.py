@@ -41,6 +41,15 @@ _UNREPEATABLE = [
     _differentiated("lambda x: keras.layers.Dense(1)(x[None])"),
     _differentiated("lambda x: x * tf.Variable(1.0)"),
     _differentiated(
+        "lambda x: tf.while_loop(lambda x: x[0] < 9, lambda x: [x + tf.random.uniform([])], [x])",
+        graph=True,
+    ),
+    _differentiated(
+        "lambda x: tf.switch_case(tf.cast(x[0], 'int32'), [lambda: x, lambda: shuffled(x)])",
+        before="shuffled = tf.random.shuffle",
+        graph=True,
+    ),
+    _differentiated(
         "lambda x: (one.assign(2.0), scaled(x))[1]",
         before="scaled = tf.function(lambda x: x * one, autograph=False)",
     ),
@@ -53,6 +62,8 @@ _CHANGED = [
         ("lambda x: x * held[0]", "one", "other"),
         ("lambda x: x * held[0]", "one", "1.0"),
         ("lambda x: held[0](x)", "tf.sin", "tf.reduce_sum"),
+        ("lambda x: held[0](x)", "tf.sin", "lambda x: [x, x]"),
+        ("lambda x: (held[0](x), x * one)[1]", "tf.sin", "lambda x: one.assign(2.0)"),
     ]
 ]
 
@@ -66,14 +77,17 @@ _CHANGED = [
         "spectral norm": "weight_updates",
         "Sparse gradients": "sparse_gradients",
         "may be nested": "any_arguments",
-        "may be unbuilt": "unbuilt",
+        "may be unbuilt": ("unbuilt", "nesting"),
         "mixed precision": ("mixed_precision", "replicas"),
     },
     probes=lambda block: {"fn": block()},
     raises={
         "not callable": "recompute_grad(3)",
         "cannot run twice": _UNREPEATABLE,
-        "`KerasTensor`": "recompute_grad(abs)(keras.Input([2]))",
+        "`KerasTensor`": [
+            "recompute_grad(abs)(keras.Input([2]))",
+            "recompute_grad(lambda x: x)(x=keras.Input([2]))",
+        ],
         "that changes before": _differentiated(
             "lambda x: x * count", between="count.assign(5.0)", graph=True
         ),
@@ -95,7 +109,7 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
     traced cannot be.
 
     Args:
-        fn: A function or a layer. Layers that it calls may be unbuilt.
+        fn: A function or a layer. Layers that it calls may be unbuilt, or recomputed too.
 
     Returns:
         A function with the arguments and outputs of `fn`. In a functional model, use `Recompute`.
@@ -137,8 +151,9 @@ with tf.GradientTape():
     | {
         "as in `recompute_grad`": (
             *("losses", "closures", "sparse_gradients", "weight_updates", "second_order"),
-            *("unbuilt", "inherited_training", "mixed_precision", "replicas"),
+            *("unbuilt", "inherited_training", "mixed_precision", "replicas", "nesting"),
         ),
+        "takes the layer's place": "stands_in",
         "Every call argument": ("any_arguments", "masks"),
     },
     probes=lambda block: {"layer": block()},

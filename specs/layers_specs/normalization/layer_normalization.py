@@ -53,6 +53,7 @@ _BAD_AXES: list[dict[str, Any]] = [
     {"axis": (-1, -1)},
     {"axis": ()},
     {"axis": 0.5},
+    {"axis": (-1, 0.5)},
 ]
 
 

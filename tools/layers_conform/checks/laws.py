@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from layers_conform.cases.precision import largest
 from layers_conform.checks.replicas import mirrored_strategy
+from layers_conform.checks.standing_in import stands_in
 from layers_conform.running import probes
 from layers_conform.running.environment import global_policy
 from layers_conform.running.instance import Tensors, keras_mask, to_numpy, with_keras_mask
@@ -32,6 +33,7 @@ _BLOCKS: dict[str, type[probes.Block]] = {
     "sparse_gradients": probes.EmbeddingBlock,
     "weight_updates": probes.UpdatingBlock,
     "unbuilt": probes.LazyBlock,
+    "nesting": probes.LazyBlock,
     "any_arguments": probes.ArgumentsBlock,
 }
 _COMPARISONS = ("same_values", "same_gradients", "state_updated_once")
@@ -49,7 +51,10 @@ class _Record:
 def laws(trial: Trial) -> None:
     """The basic laws hold in every mode. Each other law is a situation in which they hold too."""
     clauses = {law: trial.spec.doc.quoted(words) for words, law in trial.spec.laws()}
-    situations = [law for law in clauses if law not in (*_COMPARISONS, "recomputes")]
+    situations = [law for law in clauses if law not in (*_COMPARISONS, "recomputes", "stands_in")]
+    if trial.thorough and "stands_in" in clauses:
+        trial.clause = clauses["stands_in"]
+        stands_in(trial)
     runs = [("", words) for words in _COMPILERS]
     if trial.thorough:
         runs += [(law, words) for law in situations for words in list(_COMPILERS)[:2]]
@@ -83,6 +88,9 @@ class _Parent(keras.Layer):
         super().__init__(name="parent")
         self.model = model
 
+    def build(self, input_shape: Any) -> None:
+        """Leaves the model to build when it is called. Keras would trace it to build it."""
+
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         return self.model(inputs)
 
@@ -102,9 +110,14 @@ class _Training:
         return self._blocks[-1]
 
     def _model(self) -> Any:
+        if self._situation == "nesting":
+            return self._around(lambda: _Parent(self._around(self._new_block)))
+        return self._around(self._new_block)
+
+    def _around(self, new_block: Callable[[], Any]) -> Any:
         spec = self._trial.spec
         assert spec.declared.probes is not None
-        arguments = spec.declared.probes(self._new_block)
+        arguments = spec.declared.probes(new_block)
         if self._wrapped:
             return self._trial.target(**arguments)
         plain = spec.definition(**arguments)
@@ -120,7 +133,7 @@ class _Training:
         policy = "mixed_float16" if situation == "mixed_precision" else "float32"
         with global_policy(policy), strategy.scope() if strategy else contextlib.nullcontext():
             model = _Parent(self._model()) if situation == "inherited_training" else self._model()
-            if situation != "unbuilt":
+            if situation not in ("unbuilt", "nesting"):
                 model(tf.zeros(_SHAPE, self._blocks[0].compute_dtype), training=False)
 
         def step(*batch: Any) -> Any:
@@ -192,6 +205,8 @@ class _Training:
             outputs = dict(model(inputs, extras=extras, absent=None, power=2, training=True))
             self._trial.require(outputs.pop("none") is None, "An output that was None is not.")
             outputs["ragged"] = outputs["ragged"].flat_values
+            outputs["complex"] = tf.abs(outputs["complex"])
+            outputs["weight"] = tf.convert_to_tensor(outputs["weight"])
             return {f"the output '{name}'": outputs[name] for name in sorted(outputs)}
         for block in self._blocks if situation == "closures" else ():
             block.computed = tf.reduce_mean(tf.exp(inputs))

@@ -66,6 +66,8 @@ class LossBlock(Block):
 class ClosureBlock(Block):
     """Uses what is not among its arguments or weights, some of it inside `tf.cond`.
 
+    It also reads a lookup table, and a weight inside a `tf.function`.
+
     Attributes:
         computed: A tensor from earlier in the same step.
         outside: A tensor and a plain `tf.Variable` from before any graph was traced.
@@ -76,9 +78,13 @@ class ClosureBlock(Block):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self.outside = types.SimpleNamespace(tensor=tf.constant(1.5), variable=tf.Variable(0.5))
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["key"], [0.7]), 0.0)
+        self.look_up = lambda: table.lookup(tf.constant("key"))
+        self.traced = tf.function(lambda x: tf.cos(x @ self.kernel), autograph=False)
 
     def call(self, inputs: Any) -> Any:
         outputs = self.transform(inputs) * self.computed * self.outside.tensor
+        outputs += self.traced(inputs) * self.look_up()
         shift = tf.cond(
             tf.reduce_sum(inputs**2) > 0,
             lambda: tf.reduce_sum(self.kernel) * self.outside.tensor,
@@ -132,6 +138,8 @@ class ArgumentsBlock(Block):
             "ragged": tf.RaggedTensor.from_row_lengths(tf.sin(outputs), [1, 0, 2]),
             "unused, with an infinite slope": tf.sqrt(outputs - outputs),
             "passed through": scale,
+            "weight": self.kernel,
+            "complex": tf.complex(outputs, scale),
             "integer": tf.argmax(inputs, -1),
             "none": absent,
         }

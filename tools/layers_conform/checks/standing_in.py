@@ -1,0 +1,84 @@
+"""The law that a wrapper stands in for its one block: in a model, in files and as an object."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from layers_conform.running import probes
+from layers_conform.trial import Trial
+
+_SHAPE = (None, 4, 6)
+
+
+def stands_in(trial: Trial) -> None:
+    def wrap(block: Any) -> Any:
+        assert trial.spec.declared.probes is not None
+        return trial.target(**trial.spec.declared.probes(lambda: block))
+
+    trial.case = "a block with weights of its own and sublayers, wrapped and plain"
+    trial.cases += 1
+    _same_attributes(trial, wrap)
+    _same_interface(trial, wrap)
+    _same_files(trial, wrap)
+
+
+def _same_attributes(trial: Trial, wrap: Callable[[Any], Any]) -> None:
+    block = probes.MaskedBlock(trial.seed)
+    block.trainable = False
+    wrapper = wrap(block)
+
+    def require_same(*names: str) -> None:
+        for name in names:
+            found, due = getattr(wrapper, name), getattr(block, name)
+            trial.require(found == due, f"The wrapper's `{name}` is {found!r}, not {due!r}.")
+
+    require_same("name", "trainable", "dtype_policy", "supports_masking", "dense", "seed")
+    trial.require(not block.trainable, "Wrapping unfroze the block.")
+    trial.require(not hasattr(wrapper, "absent"), "The wrapper has an attribute of any name.")
+    for holder, values in [
+        (wrapper, {"trainable": True, "seed": 1, "dtype_policy": "float64"}),
+        (block, {"trainable": False, "seed": 2, "dtype_policy": "float32"}),
+    ]:
+        for name, value in values.items():
+            setattr(holder, name, value)
+            found = getattr(block, name)
+            trial.require(getattr(found, "name", found) == value, f"Setting `{name}` is lost.")
+            require_same(name)
+
+
+def _same_interface(trial: Trial, wrap: Callable[[Any], Any]) -> None:
+    block = probes.MaskedBlock(trial.seed)
+    wrapper = wrap(block)
+    wrapper.build(_SHAPE)
+    trial.require(block.built, "Building the wrapper does not build the block.")
+    inputs = np.random.default_rng(trial.seed).normal(size=(2, *_SHAPE[1:])).astype("float32")
+    mask = np.arange(_SHAPE[1]) < np.array([[1], [3]])
+    with trial.circumstance("with every argument given by keyword"):
+        found, due = (
+            layer(inputs=inputs, mask=keras.ops.array(mask)) for layer in (wrapper, block)
+        )
+        trial.close("The output", found, due, 1e-5)
+        shape = wrapper(inputs=keras.Input(batch_shape=_SHAPE)).shape
+        trial.require(shape == _SHAPE, f"The symbolic output has the shape {shape}.")
+    passed_on = wrapper.compute_mask(inputs, mask)
+    trial.require(np.array_equal(passed_on, mask), f"`compute_mask` gives {passed_on}.")
+
+
+def _same_files(trial: Trial, wrap: Callable[[Any], Any]) -> None:
+    def model(around: Callable[[Any], Any]) -> Any:
+        blocks = probes.Block(trial.seed), keras.layers.Dense(2), keras.layers.Dense(2)
+        return keras.Sequential([keras.Input(batch_shape=_SHAPE), *map(around, blocks)])
+
+    rng = np.random.default_rng(trial.seed)
+    plain, wrapped = model(lambda block: block), model(wrap)
+    for source, destination in ((plain, wrapped), (wrapped, plain)):
+        source.set_weights([rng.normal(size=weight.shape) for weight in source.weights])
+        with tempfile.TemporaryDirectory() as folder:
+            source.save_weights(path := Path(folder, "model.weights.h5"))
+            destination.load_weights(path)
+        for found, due in zip(destination.weights, source.weights, strict=True):
+            trial.close(f"From a .weights.h5 file, {found.name}", found.numpy(), due.numpy(), 0)
