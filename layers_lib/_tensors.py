@@ -44,3 +44,20 @@ def leading(name: str, values: Any, positions: tf.TensorShape) -> Any:
             f"each example, say, or for each position. Received: {name} of shape {values.shape}"
         )
     return values[(..., *[tf.newaxis] * (positions.rank - rank))]
+
+
+def broadcast_like(name: str, values: Any, like: Any) -> Any:
+    """Broadcasts `values` to the shape of `like`, never the reverse. A scalar stays a scalar."""
+    rank = values.shape.rank
+    if rank == 0:
+        return values
+    fits = rank is not None and rank <= like.shape.rank
+    if not fits or any(
+        mine not in (None, 1) and theirs not in (None, mine)
+        for mine, theirs in zip(values.shape, like.shape[-rank:], strict=True)
+    ):
+        raise ValueError(
+            f"`{name}` must broadcast to the shape {like.shape}. "
+            f"Received: {name} of shape {values.shape}"
+        )
+    return tf.broadcast_to(values, tf.shape(like))
