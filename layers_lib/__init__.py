@@ -23,6 +23,7 @@ from layers_lib.memory import (
 )
 from layers_lib.normalization import GroupNorm, InstanceNorm, LayerNorm, layer_norm
 from layers_lib.regularization import Dropout, ShakeShake
+from layers_lib.sets import GlobalPool
 
 __all__ = [
     "BitsPerDim",
@@ -31,6 +32,7 @@ __all__ = [
     "CrossEntropyHead",
     "DiscretizedMixLogisticLoss",
     "Dropout",
+    "GlobalPool",
     "GroupNorm",
     "InstanceNorm",
     "LayerNorm",

@@ -1,3 +1,5 @@
 """Ports that few models use, held to the same standard as the rest."""
 
-__all__: list[str] = []
+from layers_lib.research._nalu import NALU
+
+__all__ = ["NALU"]

@@ -1,0 +1,132 @@
+"""Pooling over a set or a sequence."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from layers_lib import _arguments
+from layers_lib._tensors import wide_dtype
+from layers_lib.convolution._window import Shape, checked_mask
+
+
+@keras.saving.register_keras_serializable(package="layers_lib")
+class GlobalPool(keras.layers.Layer):
+    """Takes each channel's maximum, average or sum over the real positions of an example.
+
+    Masked positions are left out, whatever they hold. A pool of no positions is 0. Keras's global
+    maximum counts padding, and its average of an example that is all padding is NaN.
+
+    Sums are taken in at least float32. Equal maxima share the gradient, but in a running pool the
+    earliest gets all of it.
+
+    Args:
+        mode: `"max"`, `"average"` or `"sum"`.
+        running: Whether to give an output at every step of a sequence: the pool of that step and
+            all before it.
+        keepdims: Whether to keep the pooled axes with size 1, so that the result broadcasts
+            against the inputs. A running pool has their shape already.
+
+    Call arguments:
+        inputs: `Float[batch *positions depth]`. A set, a sequence, an image or a volume.
+        mask: `Bool[batch *positions]`. A running pool passes it on, and the others use it up.
+
+    Returns:
+        `Float[batch *kept depth]`, in the layer's compute dtype.
+
+    Raises:
+        ValueError: If `mode` is not one of its options.
+        ValueError: If `running` or `keepdims` is not a boolean.
+        ValueError: If `inputs` has no axis of positions, or has several in a `running` pool.
+        ValueError: If `mask` has another shape than documented.
+
+    Examples:
+        >>> x = np.array([[[-3.0], [-2.0], [7.0]]])
+        >>> GlobalPool()(x, mask=np.array([[True, True, False]]))
+        [[-2.000]]
+        >>> GlobalPool("average", running=True)(x)[0, :, 0]
+        [-3.000, -2.500, 0.667]
+
+    References:
+        Zaheer et al., 2017, "Deep Sets", arXiv:1703.06114.
+    """
+
+    def __init__(
+        self, mode: str = "max", *, running: bool = False, keepdims: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.mode = _arguments.option("mode", mode, ("max", "average", "sum"))
+        self.running = _arguments.boolean("running", running)
+        self.keepdims = _arguments.boolean("keepdims", keepdims)
+
+    def build(self, input_shape: Shape) -> None:
+        self._pooled_axes(input_shape)
+
+    def _pooled_axes(self, shape: Shape) -> list[int]:
+        if len(shape) < 3:
+            raise ValueError(
+                "`inputs` must have a batch axis, one or more axes of positions and an axis of "
+                f"channels. Received: inputs of shape {shape}"
+            )
+        if self.running and len(shape) > 3:
+            raise ValueError(
+                "A `running` pool takes a sequence. Reshape `inputs` to `[batch, steps, depth]`. "
+                f"Received: inputs of shape {shape}"
+            )
+        return list(range(1, len(shape) - 1))
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        axes = self._pooled_axes(tuple(inputs.shape))
+        x = tf.cast(inputs, wide_dtype(self.compute_dtype))
+        if mask is None:
+            real = tf.ones(tf.shape(x)[:-1], tf.bool)[..., None]
+        else:
+            real = checked_mask(mask, inputs)[..., None]
+            x = tf.where(real, x, tf.constant(-math.inf if self.mode == "max" else 0, x.dtype))
+        counts = tf.cast(self._sum(tf.cast(real, tf.int32), axes), x.dtype)
+        if self.mode == "max":
+            peaks = _running_max(x) if self.running else tf.reduce_max(x, axes, self.keepdims)
+            pooled = tf.where(counts > 0, peaks, tf.zeros((), x.dtype))
+        elif self.mode == "average":
+            pooled = self._sum(x, axes) / tf.maximum(counts, 1)
+        else:
+            pooled = self._sum(x, axes)
+        return tf.cast(pooled, self.compute_dtype)
+
+    def _sum(self, x: Any, axes: list[int]) -> Any:
+        return tf.cumsum(x, axis=1) if self.running else tf.reduce_sum(x, axes, self.keepdims)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return previous_mask if self.running else None
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        axes = self._pooled_axes(input_shape)
+        if self.running:
+            return tuple(input_shape)
+        return (input_shape[0], *[1] * (len(axes) if self.keepdims else 0), input_shape[-1])
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "mode": self.mode,
+            "running": self.running,
+            "keepdims": self.keepdims,
+        }
+
+
+def _running_max(x: Any) -> Any:
+    """Gathers each maximum from its step: under XLA, a loop's gradient takes quadratic time."""
+
+    def keep_larger(leader: tuple[Any, Any], candidate: tuple[Any, Any]) -> tuple[Any, Any]:
+        (peak, peak_step), (value, step) = leader, candidate
+        wins = (value > peak) | tf.math.is_nan(value)
+        return tf.where(wins, value, peak), tf.where(wins, step, peak_step)
+
+    # The extra step is there because `tf.scan` needs at least one.
+    padded = tf.pad(x, [(0, 0), (0, 1), (0, 0)])
+    values = tf.stop_gradient(tf.transpose(padded, [1, 0, 2]))
+    first = values[0], tf.zeros_like(values[0], tf.int32)
+    _, steps = tf.scan(keep_larger, (values, tf.range(tf.shape(values)[0])), first)
+    peaks = tf.gather(tf.transpose(padded, [0, 2, 1]), tf.transpose(steps, [1, 2, 0]), batch_dims=2)
+    return tf.transpose(peaks, [0, 2, 1])[:, :-1]
