@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import layers_lib as ll
-from layers_specs import normalization as specs
+from layers_specs.normalization import layer_normalization as specs
 
 
 def normal(*shape):
