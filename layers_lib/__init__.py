@@ -4,9 +4,14 @@ from layers_lib import _backend  # noqa: F401  Must come first: it checks Keras'
 
 # isort: split
 from layers_lib import research
-from layers_lib.convolution import Conv, ConvBlock
-from layers_lib.losses.cross_entropy import chunked_cross_entropy
+from layers_lib.attention import AdditiveAttention
+from layers_lib.blocks import FeedForward, GatedResidualBlock, Residual
+from layers_lib.convolution import Conv, ConvBlock, MaskedConv, PartialConv, Pool, ZeroMean
+from layers_lib.graph import DiffusionConv
+from layers_lib.losses.chunked_cross_entropy import chunked_cross_entropy
+from layers_lib.losses.cross_entropy import CrossEntropyLoss, cross_entropy
 from layers_lib.losses.cross_entropy_head import CrossEntropyHead
+from layers_lib.losses.gaussian_kl import gaussian_kl_divergence
 from layers_lib.losses.logistic import (
     BitsPerDim,
     DiscretizedMixLogisticLoss,
@@ -21,31 +26,55 @@ from layers_lib.memory import (
     recompute_grad,
     recompute_model,
 )
-from layers_lib.normalization import GroupNorm, InstanceNorm, LayerNorm, layer_norm
-from layers_lib.regularization import Dropout, ShakeShake
+from layers_lib.normalization import GroupNorm, InstanceNorm, LayerNorm, WeightNorm, layer_norm
+from layers_lib.recurrent import SRU
+from layers_lib.regularization import Cutout, DropConnect, Dropout, ShakeDrop, ShakeShake
+from layers_lib.sampling import sample_categorical
+from layers_lib.sequence import AddTimingSignal, shift, timing_signal
 from layers_lib.sets import GlobalPool
 
 __all__ = [
+    "SRU",
+    "AddTimingSignal",
+    "AdditiveAttention",
     "BitsPerDim",
     "Conv",
     "ConvBlock",
     "CrossEntropyHead",
+    "CrossEntropyLoss",
+    "Cutout",
+    "DiffusionConv",
     "DiscretizedMixLogisticLoss",
+    "DropConnect",
     "Dropout",
+    "FeedForward",
+    "GatedResidualBlock",
     "GlobalPool",
     "GroupNorm",
     "InstanceNorm",
     "LayerNorm",
+    "MaskedConv",
+    "PartialConv",
+    "Pool",
     "Recompute",
     "RecomputeStack",
+    "Residual",
     "ReversibleStack",
+    "ShakeDrop",
     "ShakeShake",
+    "WeightNorm",
+    "ZeroMean",
     "chunked_cross_entropy",
+    "cross_entropy",
     "discretized_mix_logistic_loss",
+    "gaussian_kl_divergence",
     "layer_norm",
     "mix_logistic_parameter_count",
     "recompute_grad",
     "recompute_model",
     "research",
+    "sample_categorical",
     "sample_discretized_mix_logistic",
+    "shift",
+    "timing_signal",
 ]

@@ -113,8 +113,8 @@ class CallContext:
         return _keras_globals(current_call_ctx=call, autocast_scope=self._autocast)
 
 
-def autocast_to(dtype: str) -> Any:
-    """Returns a context in which weights are read in `dtype`, as in a layer's call."""
+def autocast_to(dtype: str | None) -> Any:
+    """Returns a context in which weights are read in `dtype`, or with `None` in their own."""
     return AutocastScope(dtype)
 
 

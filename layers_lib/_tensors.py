@@ -24,9 +24,18 @@ def as_tensor(value: Any, dtype: Any = None) -> Any:
     if isinstance(value, keras.Variable):
         value = value.value
     # The hint keeps Python floats from passing through float32 on their way to float64.
-    hint = (dtype or keras.config.floatx()) if isinstance(value, list | tuple | float) else None
+    hint = None
+    if isinstance(value, list | tuple | float):
+        is_whole = all(isinstance(each, int) for each in tf.nest.flatten(value))
+        hint = dtype or (None if is_whole and tf.nest.flatten(value) else keras.config.floatx())
     tensor = tf.convert_to_tensor(value, dtype_hint=hint)
     return tensor if dtype is None else tf.cast(tensor, dtype)
+
+
+def is_list_of_shapes(shapes: Any) -> bool:
+    """Whether a layer was given a list of tensors, going by what Keras passes to `build`."""
+    listed = isinstance(shapes, list | tuple)
+    return listed and all(isinstance(shape, list | tuple | tf.TensorShape) for shape in shapes)
 
 
 def leading(name: str, values: Any, positions: tf.TensorShape) -> Any:
@@ -43,7 +52,9 @@ def leading(name: str, values: Any, positions: tf.TensorShape) -> Any:
             f"`{name}` must match the leading axes of the positions, {positions}: one entry for "
             f"each example, say, or for each position. Received: {name} of shape {values.shape}"
         )
-    return values[(..., *[tf.newaxis] * (positions.rank - rank))]
+    for _ in range(positions.rank - rank):
+        values = tf.expand_dims(values, -1)
+    return values
 
 
 def broadcast_like(name: str, values: Any, like: Any) -> Any:

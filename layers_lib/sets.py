@@ -88,6 +88,8 @@ class GlobalPool(keras.layers.Layer):
         if self.mode == "max":
             peaks = _running_max(x) if self.running else tf.reduce_max(x, axes, self.keepdims)
             pooled = tf.where(counts > 0, peaks, tf.zeros((), x.dtype))
+            has_nan = self._sum(tf.cast(tf.math.is_nan(x), tf.int32), axes) > 0  # XLA may skip it.
+            pooled = tf.where(has_nan, tf.constant(math.nan, x.dtype), pooled)
         elif self.mode == "average":
             pooled = self._sum(x, axes) / tf.maximum(counts, 1)
         else:

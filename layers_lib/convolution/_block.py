@@ -30,10 +30,11 @@ class ConvBlock(keras.layers.Layer):
         dilation_rates: One number for all the convolutions, or an entry for each, like
             `kernel_sizes`.
         separable: Whether the convolutions are depthwise separable.
-        norm: `"layer"` for `LayerNorm`, `"batch"` for Keras's `BatchNormalization`, a layer, or
-            `None`. Each convolution gets a new layer with the same config and the block's dtype
-            policy. Keras's batch norm keeps moving statistics for each replica, and its batch
-            statistics span all steps, so with it a block is causal only at inference.
+        norm: `"layer"` for `LayerNorm`, `"group"` for `GroupNorm` with its 8 groups, `"instance"`
+            for `InstanceNorm`, `"batch"` for Keras's `BatchNormalization`, a layer, or `None`. Each
+            convolution gets a new layer with the same config and the block's dtype policy. Keras's
+            batch norm keeps moving statistics for each replica, and its batch statistics span all
+            steps, so with it a block is causal only at inference.
         activation: A Keras activation, by name or as a callable. A layer is copied as `norm` is.
         activate_first: Whether the first convolution also has the activation before it.
         kernel_initializer: Gives each kernel its first values, as in Keras.
@@ -67,7 +68,8 @@ class ConvBlock(keras.layers.Layer):
     Raises:
         ValueError: If `kernel_sizes` is not a list of one or more sizes, or `dilation_rates` is
             neither one rate nor as long a list.
-        ValueError: If `norm` is not a known name, a layer or `None`.
+        ValueError: If `norm` is not a known name, a layer or `None`, or is `"group"` and 8 does not
+            divide `filters`.
         ValueError: If `norm` pools an example over a causal axis, as group norm does.
         ValueError: If a `mask` meets a `norm` that pools masked positions with real ones.
         ValueError: If `separable` or `activate_first` is not a boolean.
@@ -148,8 +150,13 @@ class ConvBlock(keras.layers.Layer):
         self._norm = None if norm is None else Template.of_norm(norm)
         self._norm_reach = Reach()
         self._built_shape: Shape | None = None
-        if isinstance(norm, keras.layers.GroupNormalization) and "causal" in self.padding:
+        if self._norm and self._norm.pools_space and "causal" in self.padding:
             self._refuse_pooling_norm()  # Any other shows what it does only in `build`.
+        if self._norm and self._norm.source == "group" and self.filters % 8:
+            raise ValueError(
+                "`norm='group'` makes 8 groups, which must divide `filters`. For another number, "
+                f"use `norm=GroupNorm(groups)`. Received: filters={filters}"
+            )
         self.layers = [layer for i in range(len(self.kernel_sizes)) for layer in self._stage(i)]
         if not self.trainable:  # Keras's constructor does not pass this on.
             for layer in self.layers:

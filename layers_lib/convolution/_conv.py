@@ -5,15 +5,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments, _private
-from layers_lib.convolution import _decoding, _options, _window
+from layers_lib import _arguments
+from layers_lib.convolution import _options, _window
+from layers_lib.convolution._decoding import DecodingConvolution
 from layers_lib.convolution._ops import convolve
-from layers_lib.convolution._templates import Template, check_stepwise
 from layers_lib.convolution._window import Padding, Shape, Sizes, Window
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
-class Conv(keras.layers.Layer):
+class Conv(DecodingConvolution):
     """Convolves channels-last inputs along one to three spatial axes, as their rank decides.
 
     Along each axis, `y[i] = activation(sum(x[i * stride + j * dilation - before] @ kernel[j]) +
@@ -167,7 +167,6 @@ class Conv(keras.layers.Layer):
             depthwise_constraint=depthwise_constraint,
             pointwise_constraint=pointwise_constraint,
         )
-        self._built_shape: Shape | None = None
         _window.check_same_rank(*self._geometry())
         if self.filters % self.groups:
             raise ValueError(
@@ -208,24 +207,6 @@ class Conv(keras.layers.Layer):
     def call(self, inputs: Any, mask: Any = None) -> Any:
         x = _window.zeroed(tf.cast(inputs, self.compute_dtype), mask)
         return self._slide(x, self._windows(x.shape), self.compute_output_shape(x.shape))
-
-    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
-        """Returns the state before the first step. The class's docstring has the details."""
-        shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
-        check_stepwise("activation", Template(self.activation), self.compute_output_shape(shape))
-        return _decoding.empty_history(
-            batch_size, shape, self._windows(shape)[0], self.compute_dtype
-        )
-
-    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
-        """Returns the outputs for the next steps, `x`, and the state after them."""
-        x, mask = _decoding.steps_and_mask(self, x, mask)
-        time, *others = self._windows((x.shape[0], None, *x.shape[2:]))
-        read, time, state = _decoding.advance(_window.zeroed(x, mask), state, time)
-        with _private.autocast_to(self.compute_dtype):
-            y = self._slide(read, [time, *others], self.compute_output_shape(x.shape))
-        _private.set_mask(y, self.compute_mask(x, mask))
-        return y, state
 
     def _slide(self, x: Any, windows: list[Window], output_shape: Shape) -> Any:
         if self.separable:

@@ -10,7 +10,65 @@ import tensorflow as tf
 from layers_lib import _arguments, _private
 from layers_lib._tensors import as_tensor
 from layers_lib.convolution import _window
+from layers_lib.convolution._templates import Template, check_stepwise
 from layers_lib.convolution._window import Shape, Window
+
+
+class DecodingConvolution(keras.layers.Layer):
+    """Gives a convolution its two decoding methods, which its own docstring specifies."""
+
+    _has_plain_kernels = True
+    _built_shape: Shape | None = None
+
+    def _windows(self, input_shape: Any) -> list[Window]:
+        """Returns the window of each spatial axis."""
+        raise NotImplementedError
+
+    def _slide(self, x: Any, windows: list[Window], output_shape: Shape) -> Any:
+        """Returns the layer's outputs, with `windows` in place of its own."""
+        raise NotImplementedError
+
+    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
+        """Returns the state before the first step: the zeros of the causal padding."""
+        shape = sequence_shape(self, self._built_shape, step_shape)
+        time = _causal(self._windows(shape)[0])
+        check_stepwise("activation", Template(self.activation), self.compute_output_shape(shape))
+        sizes = [checked_batch_size(batch_size), time.span - 1, *shape[2:]]
+        return tf.zeros(sizes, self.compute_dtype)
+
+    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
+        """Returns the outputs for the next steps, `x`, and the state after them."""
+        x, mask = steps_and_mask(self, x, mask)
+        time, *others = self._windows(x.shape)
+        read, time, state = _advance(_window.zeroed(x, mask), state, _causal(time))
+        with _private.autocast_to(self.compute_dtype):
+            y = self._slide(read, [time, *others], self.compute_output_shape(x.shape))
+        _private.set_mask(y, self.compute_mask(x, mask))
+        return y, state
+
+
+class Stepper:
+    """Steps a block's parts in turn, each from its own entry of `state`."""
+
+    def __init__(self, state: Any, count: int, mask: Any) -> None:
+        self._before, self._mask = states_of(state, count), mask
+        self.after: tuple[Any, ...] = ()
+
+    def __call__(self, part: Any, x: Any) -> Any:
+        y, state = part.step(x, self._before[len(self.after)], mask=self._mask)
+        self.after += (state,)
+        return y
+
+
+def checked_batch_size(batch_size: Any) -> Any:
+    if tf.is_tensor(batch_size):
+        return batch_size
+    return _arguments.whole_number("batch_size", batch_size, minimum=0)
+
+
+def require_built(layer: Any) -> None:
+    if not layer.built:
+        raise ValueError(f"Layer {layer.name!r} is not built. Get `state` from `initial_state`.")
 
 
 def sequence_shape(layer: Any, built_shape: Shape | None, step_shape: Any) -> Shape:
@@ -39,40 +97,30 @@ def sequence_shape(layer: Any, built_shape: Shape | None, step_shape: Any) -> Sh
     return shape
 
 
-def empty_history(batch_size: Any, shape: Shape, window: Window, dtype: str) -> Any:
-    """Returns the zeros that causal padding puts before a sequence of this `shape`."""
-    _check_causal(window)
-    if not tf.is_tensor(batch_size):
-        batch_size = _arguments.whole_number("batch_size", batch_size, minimum=0)
-    return tf.zeros([batch_size, window.span - 1, *shape[2:]], dtype)
-
-
-def _check_causal(window: Window) -> None:
+def _causal(window: Window) -> Window:
     if window.padding != "causal" and window.size > 1:
         raise ValueError(
             "Decoding needs `padding='causal'` on axis 1, or a single tap there. "
             f"Received: padding={window.padding!r} and {window.size} taps"
         )
+    return window
 
 
 def steps_and_mask(layer: Any, x: Any, mask: Any) -> tuple[Any, Any]:
     """Returns `x` in the compute dtype, and `mask` or else the Keras mask of `x`."""
-    if not layer.built:
-        raise ValueError(f"Layer {layer.name!r} is not built. Get `state` from `initial_state`.")
-    steps = as_tensor(x, layer.compute_dtype)
-    built = layer.input_spec
-    if steps.shape.rank != built.ndim or steps.shape[-1] != built.axes[-1] or steps.shape[1] == 0:
+    require_built(layer)
+    steps, built = as_tensor(x, layer.compute_dtype), layer._built_shape
+    if steps.shape.rank != len(built) or steps.shape[-1] != built[-1] or steps.shape[1] == 0:
         raise ValueError(
-            f"`x` must have {built.ndim} axes, one or more steps and {built.axes[-1]} channels. "
+            f"`x` must have {len(built)} axes, one or more steps and {built[-1]} channels. "
             f"One step keeps its axis, as in `x[:, t : t + 1]`. Received: x of shape {steps.shape}"
         )
     return steps, _private.get_mask(x) if mask is None else mask
 
 
-def advance(x: Any, state: Any, window: Window) -> tuple[Any, Window, Any]:
+def _advance(x: Any, state: Any, window: Window) -> tuple[Any, Window, Any]:
     """Returns what the new outputs read, the window that reads it, and the next state."""
-    _check_causal(window)
-    history = _checked_history(state, x, window)
+    history = checked_state(state, x, [x.shape[0], window.span - 1, *x.shape[2:]], x.dtype)
     steps = x.shape[1]
     joined = tf.concat([history, _in_whole_strides(x, window.stride)], axis=1)
     state = joined[:, 1 - window.span :] if window.span > 1 else history
@@ -86,8 +134,8 @@ def advance(x: Any, state: Any, window: Window) -> tuple[Any, Window, Any]:
     return joined, window, state
 
 
-def _checked_history(state: Any, x: Any, window: Window) -> Any:
-    expected = tf.TensorShape([x.shape[0], window.span - 1, *x.shape[2:]])
+def checked_state(state: Any, x: Any, sizes: Sequence[int | None], dtype: Any) -> Any:
+    expected = tf.TensorShape(sizes)
     shape = getattr(state, "shape", None)
     if shape is None or not expected.is_compatible_with(shape):
         raise ValueError(
@@ -95,7 +143,7 @@ def _checked_history(state: Any, x: Any, window: Window) -> Any:
             "`initial_state`, with the `batch_size` and `step_shape` of `x`. "
             f"Received: {type(state).__name__} of shape {shape}"
         )
-    history = as_tensor(state, x.dtype)
+    history = as_tensor(state, dtype)
     history.set_shape([None, *expected[1:]])
     return history
 

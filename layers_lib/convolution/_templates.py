@@ -11,9 +11,15 @@ import tensorflow as tf
 
 from layers_lib._private import set_mask
 from layers_lib.convolution import _options
-from layers_lib.normalization import LayerNorm
+from layers_lib.normalization import GroupNorm, InstanceNorm, LayerNorm
 
-_NORMS = {"layer": LayerNorm, "batch": keras.layers.BatchNormalization}
+_NORMS = {
+    "layer": LayerNorm,
+    "group": GroupNorm,
+    "instance": InstanceNorm,
+    "batch": keras.layers.BatchNormalization,
+}
+_POOLING_NORMS = (GroupNorm, InstanceNorm, keras.layers.GroupNormalization)
 _KERAS_ACTIVATIONS = [value for value in vars(keras.activations).values() if callable(value)]
 
 Measured = TypeVar("Measured")
@@ -56,6 +62,12 @@ class Template:
             return _NORMS[self.source](name=name, dtype=policy)
         return keras.layers.Activation(self.source, name=name, dtype=policy)
 
+    @property
+    def pools_space(self) -> bool:
+        """Whether it is known to pool each example over every spatial axis."""
+        kind = _NORMS[self.source] if isinstance(self.source, str) else type(self.source)
+        return issubclass(kind, _POOLING_NORMS)
+
     def serialized(self) -> Any:
         if isinstance(self.source, str):
             return self.source
@@ -82,14 +94,14 @@ class Reach:
 
 def reach_of(norm: Template, input_shape: tuple[int | None, ...]) -> Reach:
     """Tries a copy of `norm` on a small input, so that anyone's layer is judged by what it does."""
-    if isinstance(norm.source, str):
+    if isinstance(norm.source, str):  # The block has refused any that pools a causal axis.
         return Reach()
     return _in_isolation(_measure_reach, norm.make("probe", "float32"), input_shape)
 
 
 def check_stepwise(name: str, part: Template, input_shape: tuple[int | None, ...]) -> None:
     """Refuses to decode through a layer or function whose output at one step depends on others."""
-    if isinstance(part.source, str) or part.source in _KERAS_ACTIVATIONS:
+    if part.source in ("layer", "batch", *_KERAS_ACTIVATIONS):
         return
     if not _in_isolation(_is_stepwise, part.make("probe", "float32"), input_shape):
         raise ValueError(

@@ -9,7 +9,7 @@ import tensorflow as tf
 from layers_lib import _private
 from layers_lib._arguments import boolean, whole_number
 from layers_lib._tensors import wide_dtype
-from layers_lib.losses.cross_entropy import checked_options, losses_and_counted
+from layers_lib.losses.chunked_cross_entropy import checked_options, losses_and_counted
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")

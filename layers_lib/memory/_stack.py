@@ -9,8 +9,10 @@ import tensorflow as tf
 
 from layers_lib import _private
 from layers_lib._arguments import whole_number
+from layers_lib._wrapping import require_decoder, unlinked, with_mask
+from layers_lib.convolution._decoding import states_of
 from layers_lib.memory import _plan
-from layers_lib.memory._blocks import are_layers, unlinked, with_mask
+from layers_lib.memory._blocks import are_layers
 from layers_lib.memory._footprint import measure
 from layers_lib.memory._function import call_recomputed
 from layers_lib.memory._recording import needs_no_gradient
@@ -49,15 +51,27 @@ class RecomputeStack(keras.Layer):
     Returns:
         `Float[batch *positions depth]`, or whatever else the last block returns.
 
+    Methods:
+        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding, as in
+            `Conv`. The state is a tuple with each block's.
+        step: `step(x, state, *, mask=None)` returns `(y, state)`, through each block's `step`.
+            Nothing is recomputed.
+
     Raises:
         TypeError: If `blocks` is not a list of layers.
         ValueError: If `memory_budget` or a size in `budget_shape` is not a positive whole number,
             or there is a shape and no budget.
         ValueError: No plan fits `memory_budget`. The message gives the least possible budget.
+        ValueError: In decoding, if one of `blocks` lacks `initial_state` or `step`.
 
     Examples:
         >>> RecomputeStack([LayerNorm(), LayerNorm()])(np.array([[1.0, 3.0]]))
         [[-1.000, 1.000]]
+        >>> sums = [Conv(1, 2, padding="causal", kernel_initializer="ones") for _ in range(2)]
+        >>> stack = RecomputeStack(sums)
+        >>> first, state = stack.step(np.ones((1, 1, 1)), stack.initial_state(1, step_shape=[1]))
+        >>> stack.step(np.zeros((1, 3, 1)), state)[0][0, :, 0]
+        [2.000, 1.000, 0.000]
 
     References:
         Chen, Xu, Zhang and Guestrin, 2016, "Training Deep Nets with Sublinear Memory Cost",
@@ -144,6 +158,26 @@ class RecomputeStack(keras.Layer):
             run = functools.partial(_in_turn, blocks)
             x = call_recomputed(run, x) if segment.reruns else run(x)
         return x
+
+    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> tuple[Any, ...]:
+        """Returns the state before the first step."""
+        state = []
+        for block in self.blocks:
+            require_decoder("each of `blocks`", block)
+            if step_shape is None:
+                state.append(block.initial_state(batch_size))
+            else:
+                state.append(block.initial_state(batch_size, step_shape=step_shape))
+                step_shape = block.compute_output_shape((None, None, *step_shape))[2:]
+        return tuple(state)
+
+    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, tuple[Any, ...]]:
+        """Returns the outputs for the next steps, `x`, and the state after them."""
+        x, after = with_mask(x, mask), []
+        for block, before in zip(self.blocks, states_of(state, len(self.blocks)), strict=True):
+            x, history = block.step(x, before)
+            after.append(history)
+        return x, tuple(after)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         return None  # The last block has attached the mask, if one is left.

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from layers_lib import _private
-from layers_lib.memory._blocks import unlinked
+from layers_lib._wrapping import unlinked
 from layers_lib.memory._function import call_recomputed, is_symbolic
 
 _register = keras.saving.register_keras_serializable(package="layers_lib", name="Recompute")

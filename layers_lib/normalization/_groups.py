@@ -37,7 +37,7 @@ def standardize_groups(x: Any, gamma: Any, beta: Any, epsilon: float, mask: Any 
 def _plain(x: Any, gamma: Any, beta: Any, *, epsilon: float, mask: Any) -> Any:
     flat = _flattened(x)
     if mask is None:
-        centered, inverse = _statistics(flat, gamma.shape, epsilon, _reduced)
+        centered, inverse = _statistics(flat, gamma.shape, epsilon)
     else:
         real = _flattened(mask & tf.ones_like(x[..., :1], tf.bool))
         centered, inverse = _masked_statistics(flat, gamma.shape, epsilon, real)
@@ -65,7 +65,7 @@ def _run(function: Callable[..., Any], *tensors: Any) -> Any:
 
 
 def _forward(x: Any, gamma: Any, beta: Any, epsilon: Any) -> Sequence[Any]:
-    centered, inverse = _statistics(x, gamma.shape, epsilon, _summed)
+    centered, inverse = _statistics(x, gamma.shape, epsilon)
     return _scaled(centered, inverse, gamma, beta), centered, inverse
 
 
@@ -78,13 +78,14 @@ def _backward(dy: Any, centered: Any, inverse: Any, gamma: Any) -> Sequence[Any]
     return dx, tf.reduce_sum(d_gamma, [0, 1]), tf.reduce_sum(d_beta, [0, 1])
 
 
-def _statistics(x: Any, layout: Any, epsilon: Any, total: Callable[[Any], Any]) -> Sequence[Any]:
+def _statistics(x: Any, layout: Any, epsilon: Any) -> Sequence[Any]:
     """Returns `x - mean` and `1 / deviation`. `layout` is the shape of `gamma`."""
     count = _positions(x)
     # Near a large mean, differences from a nearby pivot are exact and the mean itself is not.
     shifted = x - tf.stop_gradient(_pooled(_reduced(x[:, :1]), layout, tf.reduce_max))
-    centered = shifted - _pooled(total(shifted), layout) / count
-    return centered, inverse_deviation(_pooled(total(tf.square(centered)), layout) / count, epsilon)
+    centered = shifted - _pooled(_reduced(shifted), layout) / count
+    variance = _pooled(_reduced(tf.square(centered)), layout) / count
+    return centered, inverse_deviation(variance, epsilon)
 
 
 def _masked_statistics(x: Any, layout: Any, epsilon: float, real: Any) -> Sequence[Any]:
@@ -117,7 +118,7 @@ def _reduced(x: Any) -> Any:
 
 
 def _summed(x: Any) -> Any:
-    """`_reduced` as a product, which is faster in a CPU's own kernels."""
+    """`_reduced` as a product: faster in a CPU's own kernels, but too rough for a variance."""
     if _private.in_xla_context():
         return _reduced(x)
     return tf.ones([tf.shape(x)[0], 1, tf.shape(x)[1]], x.dtype) @ x

@@ -77,7 +77,7 @@ for path in pathlib.Path(sys.argv[1]).glob("*.keras"):
     if path.stem == "scored":
         outputs = model.evaluate(*inputs, verbose=0)
     else:
-        outputs = model(inputs if len(inputs) > 1 else inputs[0])
+        outputs = keras.tree.flatten(model(inputs))[0]
     np.save(path.with_suffix(".npy"), outputs)
 """
 

@@ -115,3 +115,40 @@ def test_a_built_layer_refuses_another_size_even_if_it_would_broadcast():
     traced = tf.function(lambda x: layer(x), input_signature=[tf.TensorSpec([None, None])])
     with pytest.raises(tf.errors.InvalidArgumentError, match="not compatible"):
         traced(normal(2, 1))
+
+
+@pytest.mark.parametrize("make", [lambda **k: ll.GroupNorm(2, **k), ll.InstanceNorm])
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_group_norms_leave_padding_out_on_unknown_sizes(make, jit_compile):
+    layer, x = make(epsilon=1e-9), np.tile(np.float32([[[1], [3], [np.nan]]]), 4)
+    signature = [tf.TensorSpec((None, None, 4)), tf.TensorSpec((None, None), tf.bool)]
+    run = tf.function(lambda x, mask: layer(x, mask=mask), signature, jit_compile=jit_compile)
+    y = run(x, [[True, True, False]])
+    np.testing.assert_allclose(y[0, :2], [[-1] * 4, [1] * 4], atol=1e-6)
+
+
+@pytest.mark.parametrize("make", [lambda **k: ll.GroupNorm(1, **k), ll.InstanceNorm])
+def test_group_norms_take_float32_inputs_beyond_float16(make):
+    y = make(epsilon=1e-12, dtype="mixed_float16")(np.float32([[[60000], [70000]]]))
+    np.testing.assert_array_equal(y[0, :, 0], [-1, 1])
+
+
+@pytest.mark.parametrize("groups", [4, -1])
+def test_compiled_group_norms_train_like_kerass_with_its_weights(groups):
+    x, cotangent = (keras.random.normal((8, 64, 64, 16), seed=seed) for seed in (0, 1))
+    weights = [np.linspace(0.5, 2, 16), np.linspace(-1, 1, 16)]
+
+    @tf.function
+    def step(layer, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x)
+        return y, *tape.gradient(y, [x, *layer.weights], cotangent)
+
+    ours = ll.GroupNorm(groups) if groups > 0 else ll.InstanceNorm()
+    pair = ours, keras.layers.GroupNormalization(groups, epsilon=1e-5)
+    for layer in pair:
+        layer.build(x.shape)
+        layer.set_weights(weights)
+    for found, expected in zip(*(step(layer, x) for layer in pair), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())

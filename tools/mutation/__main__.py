@@ -43,7 +43,7 @@ FAMILIES = {
     "convolution": Family(
         tuple(
             f"convolution/_{name}.py"
-            for name in ("block", "conv", "ops", "options", "templates", "window")
+            for name in ("block", "conv", "decoding", "ops", "options", "templates", "window")
         ),
         ("Conv", "ConvBlock"),
     ),

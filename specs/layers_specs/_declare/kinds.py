@@ -22,7 +22,8 @@ class Weight:
     Attributes:
         name: Its name; a sublayer's weight is `"sublayer/name"`.
         shape: Its shape.
-        initializer: The name of a Keras initializer, or a constant.
+        initializer: The name of a Keras initializer, a constant, or a function of the initial
+            values of the other weights, by name.
         trainable: Whether it gets a gradient.
         regularizer: The name of its Keras regularizer, if it has one.
         constraint: The name of its Keras constraint, if it has one.
@@ -33,7 +34,7 @@ class Weight:
 
     name: str
     shape: Shape
-    initializer: str | float
+    initializer: str | float | Callable[[Weights], Array]
     _: dataclasses.KW_ONLY
     trainable: bool = True
     regularizer: str | None = None
@@ -77,8 +78,13 @@ def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
 
 def call_by_name(function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
     """Calls `function` with those of `offered` that it asks for."""
+    return with_offer(function, offered)()
+
+
+def with_offer(function: Callable[..., Any], offered: Mapping[str, Any]) -> Callable[..., Any]:
+    """Returns `function` with those of `offered` that it asks for filled in."""
     names = parameter_names(getattr(function, "__func__", function))
-    return function(**{name: offered[name] for name in names if name in offered})
+    return functools.partial(function, **{name: offered[name] for name in names if name in offered})
 
 
 @dataclass_transform(eq_default=False)
@@ -101,7 +107,8 @@ class Layer(_Configured):
     - `gradient(cotangent, ...)` returns `{input or weight name: gradient}`, where that is not
       the derivative of `call`.
     - `draw_noise(rng, input_shape)` samples one call's noise, as arrays by name, and
-      `recover_noise(probe, inputs)` reads the same arrays out of an implementation.
+      `recover_noise(probe, inputs)` reads the same arrays out of an implementation. Either may
+      also ask for `weights` and `mask`.
     - `compose(inputs, ops, **kwargs)` applies the wrapped blocks plainly, for `laws`. They are
       Keras layers there, and `ops` is `keras.ops`.
     """
@@ -130,19 +137,27 @@ class Layer(_Configured):
         inputs = [np.asarray(x) for x in inputs] if several else np.asarray(inputs)
         shape = [x.shape for x in inputs] if several else inputs.shape
         rng = np.random.default_rng(0)
-        weights = {weight.name: _initial_value(weight, rng) for weight in self.weights(shape)}
-        if training and hasattr(self, "draw_noise"):
-            arguments["noise"] = self.draw_noise(rng, shape)
+        weights = _initial_values(self.weights(shape), rng)
         arrays: dict[str, Any] = {
             k: np.asarray(v) if isinstance(v, list) else v for k, v in arguments.items()
         }
+        if training and hasattr(self, "draw_noise"):
+            draw = with_offer(self.draw_noise, {"weights": weights, "mask": arrays.get("mask")})
+            arrays["noise"] = draw(rng, shape)
         return self.run(weights, inputs=inputs, training=training, **arrays).outputs
 
 
-def _initial_value(weight: Weight, rng: np.random.Generator) -> Array:
-    constants: dict[str | float, float] = {"ones": 1.0, "zeros": 0.0}
-    value = constants.get(weight.initializer, weight.initializer)
-    return rng.normal(size=weight.shape) if isinstance(value, str) else np.full(weight.shape, value)
+def _initial_values(weights: Sequence[Weight], rng: np.random.Generator) -> Weights:
+    values: dict[str, Array] = {}
+    for weight in sorted(weights, key=lambda weight: callable(weight.initializer)):
+        if callable(start := weight.initializer):
+            values[weight.name] = start(values)
+        elif isinstance(start, str) and start not in ("ones", "zeros"):
+            values[weight.name] = rng.normal(size=weight.shape)
+        else:
+            constants: dict[str | float, float] = {"ones": 1.0, "zeros": 0.0}
+            values[weight.name] = np.full(weight.shape, constants.get(start, start))
+    return values
 
 
 class _Score(_Configured):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from layers_specs import Array, Layer, Shape, choice
+from layers_specs import Array, Layer, Shape, Weight, choice
 from layers_specs.normalization.layer_normalization import LayerNorm
 
 Sizes = int | Sequence[int]
@@ -17,6 +17,7 @@ _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
     "tanh": np.tanh,
+    "sigmoid": lambda x: sigmoid(x),
 }
 PADDINGS = choice("same", "valid", "causal", "CAUSAL")
 
@@ -25,20 +26,42 @@ def _if_separable(*values: Any) -> Callable[[bool], Any]:
     return lambda separable: choice(None, *values) if separable else None
 
 
-WEIGHT_KEYWORDS = {
+KERNEL_AND_BIAS_KEYWORDS = {
     "kernel_initializer": choice("glorot_uniform", "ones"),
     "bias_initializer": choice("zeros", "ones"),
-    "depthwise_initializer": _if_separable("ones", "zeros"),
-    "pointwise_initializer": _if_separable("zeros", "ones"),
     "kernel_regularizer": choice(None, "l2"),
     "bias_regularizer": choice(None, "l1"),
-    "depthwise_regularizer": _if_separable("l1"),
-    "pointwise_regularizer": _if_separable("l1"),
     "kernel_constraint": choice(None, "non_neg"),
     "bias_constraint": choice(None, "non_neg"),
+}
+WEIGHT_KEYWORDS = {
+    **KERNEL_AND_BIAS_KEYWORDS,
+    "depthwise_initializer": _if_separable("ones", "zeros"),
+    "pointwise_initializer": _if_separable("zeros", "ones"),
+    "depthwise_regularizer": _if_separable("l1"),
+    "pointwise_regularizer": _if_separable("l1"),
     "depthwise_constraint": _if_separable("unit_norm"),
     "pointwise_constraint": _if_separable("unit_norm"),
 }
+
+
+def kernel_and_bias(layer: Any, shape: Shape) -> list[Weight]:
+    """The weights of a layer that has `use_bias` and the six keywords above."""
+    shapes = {"kernel": shape} | ({"bias": shape[-1:]} if layer.use_bias else {})
+    return [
+        Weight(
+            name,
+            shape,
+            getattr(layer, f"{name}_initializer"),
+            regularizer=getattr(layer, f"{name}_regularizer"),
+            constraint=getattr(layer, f"{name}_constraint"),
+        )
+        for name, shape in shapes.items()
+    ]
+
+
+def sigmoid(x: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
 # An activation may also be a layer. This one has no weights and looks at one position.
@@ -111,13 +134,13 @@ def keeps_alignment(rank: int, strides: Sizes, padding: Padding) -> bool:
     return all(stride == 1 or mode != "same" for stride, mode in axes)
 
 
-def steps_causally(rank: int, strides: Sizes, padding: Padding) -> bool:
-    """Whether output `t` on the first axis depends on inputs up to `t` alone."""
-    return bool(per_axis(padding, rank)[0] == "causal" and per_axis(strides, rank)[0] == 1)
+def steps_causally(rank: int, kernel_size: Sizes, padding: Padding) -> bool:
+    """Whether output `t` on the first axis depends on inputs up to `t * stride` alone."""
+    return bool(per_axis(padding, rank)[0] == "causal" or per_axis(kernel_size, rank)[0] == 1)
 
 
 def decoding_refusals(layer: Callable[[str], str]) -> dict[str, list[str]]:
-    """The triggers that decoders share. `layer` writes one with 3 taps and the given keywords."""
+    """The triggers that decoders share. `layer` writes one with 2 taps and the given keywords."""
     causal, strided = layer("padding='causal'"), layer("padding='causal', strides=2")
 
     def stepping(decoder: str, x: str, state: str = "c.initial_state(1, step_shape=[1])") -> str:
@@ -127,6 +150,8 @@ def decoding_refusals(layer: Callable[[str], str]) -> dict[str, list[str]]:
         "`padding` on axis 1": [
             f"{layer('')}.initial_state(1, step_shape=[1])",
             layer("padding=('valid', 'causal')") + ".initial_state(1, step_shape=[4, 1])",
+            f"(c := {layer('')}).build((1, 4, 1)) or "
+            f"c.step(np.ones((1, 1, 1)), {causal}.initial_state(1, step_shape=[1]))",
         ],
         "`batch_size` or `step_shape`": [
             f"{causal}.initial_state(1)",
@@ -138,6 +163,7 @@ def decoding_refusals(layer: Callable[[str], str]) -> dict[str, list[str]]:
             f"(c := {causal}).build((1, 4, 1)) or c.initial_state(1, step_shape=[1, 1])",
         ],
         "`x` or `state`": [
+            f"{causal}.step(np.ones((1, 1, 1)), np.zeros((1, 1, 1)))",
             stepping(causal, "(1, 1)"),
             stepping(causal, "(1, 1, 2)"),
             stepping(causal, "(1, 0, 1)"),

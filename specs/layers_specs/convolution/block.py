@@ -22,9 +22,9 @@ from layers_specs.convolution._shared import (
     per_axis,
     per_convolution,
     room_for,
-    steps_causally,
 )
 from layers_specs.convolution.conv import Conv
+from layers_specs.normalization.group_normalization import GroupNorm, InstanceNorm
 from layers_specs.normalization.layer_normalization import LayerNorm
 
 
@@ -58,10 +58,15 @@ class _BatchNorm(Layer):
         return Result(normalized * weights["gamma"] + weights["beta"], state=state)
 
 
+_NORMS = {"layer": LayerNorm, "group": GroupNorm, "instance": InstanceNorm, "batch": _BatchNorm}
+
+
 def _norms(rank: int, padding: Padding) -> st.SearchStrategy[Any]:
-    """Includes one that pools the first axis, and leaves padding out, where that is allowed."""
+    """Includes those that pool over space, and leave padding out, where that is allowed."""
     pooling = LayerNorm(axis=(1, -1), epsilon=0.5, center=False, scale=False)
-    allowed = [] if per_axis(padding, rank)[0] == "causal" else [pooling]
+    allowed: list[Any] = [] if per_axis(padding, rank)[0] == "causal" else [pooling]
+    if "causal" not in per_axis(padding, rank):
+        allowed += ["group", "instance"]
     return choice("layer", None, "batch", "Layer", LayerNorm(epsilon=0.5, center=False), *allowed)
 
 
@@ -73,7 +78,7 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
     cases={
         "rank": choice(1, 2, 3),
         "depth": lambda rank: st.integers(1, 3 if rank == 1 else 2),
-        "filters": choice(3, 4),
+        "filters": lambda norm: 16 if norm == "group" else choice(3, 4),
         "kernel_sizes": lambda rank, depth: _for_each(
             st.integers(1, 3 if rank < 3 else 2), rank, depth
         ),
@@ -98,8 +103,14 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
             "ConvBlock(1, kernel_sizes=[3], dilation_rates=0)",
             "ConvBlock(1, kernel_sizes=[3, 3], dilation_rates=[1, 2, 4])",
         ],
-        "`norm` is not": "ConvBlock(1, kernel_sizes=[3], norm='lair')",
+        "`norm` is not": [
+            "ConvBlock(1, kernel_sizes=[3], norm='lair')",
+            "ConvBlock(12, kernel_sizes=[3], norm='group')",
+        ],
         "pools an example over a causal axis": [
+            "ConvBlock(8, kernel_sizes=[3], padding='causal', norm='group')",
+            "ConvBlock(2, kernel_sizes=[3], padding=('same', 'causal'), norm='Instance')",
+            "ConvBlock(2, kernel_sizes=[3], padding='causal', norm=GroupNorm(1))",
             "ConvBlock(2, kernel_sizes=[3], padding='causal', norm=LayerNorm(axis=(1, 2)))"
             "(np.ones((1, 4, 2)))",
             "ConvBlock(2, kernel_sizes=[3], padding=('same', 'causal'), norm=LayerNorm(axis=2))"
@@ -122,8 +133,9 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
             "ConvBlock(1, kernel_sizes=[3, 3], padding='valid')(np.ones((1, 4, 1)))",
             "ConvBlock(1, kernel_sizes=[3], strides=2)(np.ones((1, 2, 1)), mask=np.ones((1, 2)))",
         ],
-        **decoding_refusals(lambda keywords: f"ConvBlock(1, kernel_sizes=[3], {keywords})"),
+        **decoding_refusals(lambda keywords: f"ConvBlock(1, kernel_sizes=[2], {keywords})"),
         "`norm` or `activation` looks at other steps": [
+            "ConvBlock(2, kernel_sizes=[1], norm='instance').initial_state(1, step_shape=[1])",
             "ConvBlock(2, kernel_sizes=[1], norm=LayerNorm(axis=1, center=False, scale=False))"
             ".initial_state(1, step_shape=[1])",
             "ConvBlock(2, kernel_sizes=[3], padding='causal', "
@@ -133,8 +145,8 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
     # Keras's batch norm scales `x` and the mean apart, by up to 1 / sqrt(epsilon), then subtracts.
     rounding_gain=lambda norm: 1e-3**-0.5 if norm == "batch" else 1.0,
     takes_mask=keeps_alignment,
-    causal=lambda rank, strides, padding, norm: (
-        steps_causally(rank, strides, padding) and norm != "batch"
+    causal=lambda rank, padding, norm, training: (
+        per_axis(padding, rank)[0] == "causal" and not (training and norm == "batch")
     ),
 )
 class ConvBlock(Decoder):
@@ -154,10 +166,11 @@ class ConvBlock(Decoder):
         dilation_rates: One number for all the convolutions, or an entry for each, like
             `kernel_sizes`.
         separable: Whether the convolutions are depthwise separable.
-        norm: `"layer"` for `LayerNorm`, `"batch"` for Keras's `BatchNormalization`, a layer, or
-            `None`. Each convolution gets a new layer with the same config and the block's dtype
-            policy. Keras's batch norm keeps moving statistics for each replica, and its batch
-            statistics span all steps, so with it a block is causal only at inference.
+        norm: `"layer"` for `LayerNorm`, `"group"` for `GroupNorm` with its 8 groups, `"instance"`
+            for `InstanceNorm`, `"batch"` for Keras's `BatchNormalization`, a layer, or `None`. Each
+            convolution gets a new layer with the same config and the block's dtype policy. Keras's
+            batch norm keeps moving statistics for each replica, and its batch statistics span all
+            steps, so with it a block is causal only at inference.
         activation: A Keras activation, by name or as a callable. A layer is copied as `norm` is.
         activate_first: Whether the first convolution also has the activation before it.
         kernel_initializer: Gives each kernel its first values, as in Keras.
@@ -191,7 +204,8 @@ class ConvBlock(Decoder):
     Raises:
         ValueError: If `kernel_sizes` is not a list of one or more sizes, or `dilation_rates` is
             neither one rate nor as long a list.
-        ValueError: If `norm` is not a known name, a layer or `None`.
+        ValueError: If `norm` is not a known name, a layer or `None`, or is `"group"` and 8 does not
+            divide `filters`.
         ValueError: If `norm` pools an example over a causal axis, as group norm does.
         ValueError: If a `mask` meets a `norm` that pools masked positions with real ones.
         ValueError: If `separable` or `activate_first` is not a boolean.
@@ -260,8 +274,7 @@ class ConvBlock(Decoder):
         ]
 
     def _norm(self) -> Any:
-        named = {"layer": LayerNorm(), "batch": _BatchNorm()}
-        return named[self.norm.lower()] if isinstance(self.norm, str) else self.norm
+        return _NORMS[self.norm.lower()]() if isinstance(self.norm, str) else self.norm
 
     def weights(self, input_shape: Shape) -> list[Weight]:
         weights, x = [], np.zeros(input_shape)

@@ -99,7 +99,7 @@ def _take_or_zero(x: Array, positions: Array, axis: int) -> Array:
             "Conv(1, 3)(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool))",
             "Conv(1, 3, strides=2)(np.ones((1, 4, 1)), mask=np.ones((1, 4), bool))",
         ],
-        **decoding_refusals(lambda keywords: f"Conv(1, 3, {keywords})"),
+        **decoding_refusals(lambda keywords: f"Conv(1, 2, {keywords})"),
         "`activation` looks at other steps": (
             "Conv(1, 1, activation=keras.layers.Softmax(1)).initial_state(1, step_shape=[1])"
         ),

@@ -1,128 +1,105 @@
-"""Specs of cross entropy over a large vocabulary."""
+"""Specs of cross entropy between integer labels and logits."""
 
-import dataclasses
-from typing import Any
+from dataclasses import KW_ONLY
 
 import numpy as np
 from hypothesis import strategies as st
 
-from layers_specs import Array, Hard, Layer, Shape, Weight, Weights, choice, spec
+from layers_specs import Array, Hard, Loss, Shape, choice, spec
+from layers_specs.losses._smoothed_targets import (
+    BAD_TARGETS,
+    TARGET_CASES,
+    constant,
+    nats,
+    some_labels,
+)
 
-
-def _labels(rng: np.random.Generator, shape: Shape, vocabulary: int, ignore_class: Any) -> Array:
-    labels = rng.integers(vocabulary, size=shape)
-    if ignore_class is None:
-        return labels
-    return np.where(rng.random(shape) < 0.3, ignore_class, labels)
-
-
-def _constant(value: float) -> Any:
-    return lambda shape: np.full(shape, value)
-
-
-_OPTIONS = {
-    "label_smoothing": choice(0.0, 0.1, 1.0),
-    "ignore_class": choice(None, -100, 0),
-    "convention": choice("keras", "t2t"),
-    "subtract_entropy": choice(False, True),
-    "chunk_size": choice(512, 3, 2, 1),
-}
-_BAD_OPTIONS: list[dict[str, Any]] = [
-    {"label_smoothing": -0.1},
-    {"label_smoothing": 1.5},
-    {"ignore_class": 0.5},
-    {"convention": "torch"},
-    {"chunk_size": 0},
+_CASES = {"vocabulary": st.integers(1, 9), "y_true": some_labels, **TARGET_CASES}
+_BAD_LABELS = [
+    {"vocabulary": 4, "ignore_class": None, "y_true": constant(label)} for label in (-1, 4, 0.5)
 ]
 
 
-def _losses(labels: Array, logits: Array, options: Any) -> Array:
-    vocabulary, smoothing = logits.shape[-1], options["label_smoothing"]
-    one_hot = labels[..., None] == np.arange(vocabulary)
-    if options["convention"] == "keras" or vocabulary == 1:
-        target = (1 - smoothing) * one_hot + smoothing / vocabulary
-    else:
-        target = np.where(one_hot, 1 - smoothing, smoothing / (vocabulary - 1))
-    shifted = logits - logits.max(-1, keepdims=True)
-    log_probability = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-    if options["subtract_entropy"]:
-        log_probability = log_probability - np.log(np.where(target > 0, target, 1))
-    losses = -(target * np.where(target > 0, log_probability, 0)).sum(-1)
-    return np.where(labels == options["ignore_class"], 0.0, losses)
+def _some_banned(rng: np.random.Generator, shape: Shape, y_true: Array) -> Array:
+    allowed = (rng.random(shape) < 0.5) | (y_true[..., None] == np.arange(shape[-1]))
+    return np.where(allowed, rng.normal(size=shape), -np.inf)
+
+
+def _nan_where_ignored(rng: np.random.Generator, shape: Shape, y_true: Array) -> Array:
+    return np.where(y_true[..., None] == -100, np.nan, rng.normal(size=shape))
 
 
 @spec(
-    cases={"vocabulary": st.integers(1, 9), "y_true": _labels, **_OPTIONS},
+    cases=_CASES,
     raises={
-        "an option is out of range": _BAD_OPTIONS,
-        "do not fit together": [
-            "chunked_cross_entropy([0, 1], [[1.0]], [[1.0], [2.0]])",
-            "chunked_cross_entropy([0], [[1.0]], [[1.0, 2.0]])",
-            "chunked_cross_entropy([0], [[1.0]], [[1.0], [2.0]], bias=[1.0])",
+        "an option is out of range": BAD_TARGETS,
+        "one label for each": [
+            "cross_entropy([0, 1], [[1.0, 2.0]])",
+            "cross_entropy([[0, 1]], [[1.0, 2.0]])",
+            "cross_entropy([0], [[]])",
+            "cross_entropy(0, 1.0)",
         ],
-        "too narrow a float": (
-            "chunked_cross_entropy(tf.zeros(1, 'bfloat16'), tf.ones((1, 2)), tf.ones((300, 2)))"
-        ),
-        "neither a word nor": [
-            {"vocabulary": 4, "ignore_class": None, "y_true": _constant(label)}
-            for label in (-1, 4, 0.5)
-        ],
+        "too narrow a float": "cross_entropy(tf.zeros(1, 'bfloat16'), tf.ones((1, 300)))",
+        "neither a class nor": _BAD_LABELS,
     },
-    hard={"any size": Hard({"vocabulary": choice(1024, 1100), "chunk_size": 512, "depth": 2})},
+    hard={
+        "may be `-inf`": Hard(
+            {"logits": _some_banned, "label_smoothing": 0.0, "ignore_class": None}, atol=2e-6
+        ),
+        "whatever their logits": Hard(
+            {"logits": _nan_where_ignored, "ignore_class": -100, "positions": (9,)}, atol=2e-6
+        ),
+    },
     wide_output=True,
 )
-def chunked_cross_entropy(
+def cross_entropy(
     y_true: Array,
-    hidden: Array,
-    table: Array,
+    logits: Array,
     *,
-    bias: Array | None = None,
     label_smoothing: float = 0.0,
     ignore_class: int | None = None,
     convention: str = "keras",
     subtract_entropy: bool = False,
-    chunk_size: int = 512,
 ) -> Array:
-    """Returns the softmax cross entropy at each position, without holding all the logits.
+    """Returns the softmax cross entropy at each position, for integer labels with smoothing.
 
-    `loss = -sum(target * log_softmax(hidden @ table.T + bias))`
+    `loss = -sum(target * log_softmax(logits))`
 
-    The vocabulary may have any size. It is visited in chunks, once for the loss and once more for
-    the gradient. All arithmetic, the products included, is in at least float32.
+    Keras smooths only one-hot labels. Where the logits are too many to hold, use
+    `chunked_cross_entropy`, which has the same options.
 
     Args:
-        y_true: `Num[*positions]`. Each position's word, from 0 to `vocabulary - 1`.
-        hidden: `Float[*positions depth]`. The hidden states.
-        table: `Float[vocabulary depth]`. One row for each word, as in an embedding.
-        bias: `Float[vocabulary]`. Added to the logits. `None` means 0.
+        y_true: `Num[*positions]`. Each position's class, from 0 to `vocabulary - 1`. A last axis of
+            size 1 is allowed.
+        logits: `Float[*positions vocabulary]`. They may be `-inf` wherever the target is 0.
         label_smoothing: The share of the target that is spread evenly, from 0 to 1.
-        ignore_class: A label, in range or not, whose positions get a loss and gradient of 0.
-        convention: Where that share goes: `"keras"` spreads it over all words, and `"t2t"`, as
+        ignore_class: A label, in range or not, whose positions get a loss and gradient of 0,
+            whatever their logits.
+        convention: Where that share goes: `"keras"` spreads it over all classes, and `"t2t"`, as
             Tensor2Tensor does, over all but the label.
         subtract_entropy: Whether to subtract the target's entropy, so that the best loss is 0.
             Tensor2Tensor does.
-        chunk_size: The number of words whose logits are held at once. It affects only memory,
-            speed and rounding.
 
     Returns:
         `Float[*positions]`, in nats and in at least float32.
 
     Raises:
-        ValueError: If an option is out of range: `label_smoothing`, `ignore_class`, `convention`
-            or `chunk_size`.
-        ValueError: If the shapes of `y_true`, `hidden`, `table` and `bias` do not fit together.
-        ValueError: If `y_true` has too narrow a float dtype to tell all the words apart.
-        InvalidArgumentError: If a label in `y_true` is neither a word nor `ignore_class`. Under
+        ValueError: If an option is out of range: `label_smoothing`, `ignore_class` or `convention`.
+        ValueError: Unless `y_true` holds one label for each non-empty vector of `logits`.
+        ValueError: If `y_true` has too narrow a float dtype to tell all the classes apart.
+        InvalidArgumentError: If a label in `y_true` is neither a class nor `ignore_class`. Under
             XLA its loss is NaN.
 
     Examples:
-        >>> table = [[2.0], [0.0], [0.0]]
-        >>> chunked_cross_entropy([0, -1], [[1.0], [1.0]], table, ignore_class=-1)
+        >>> logits = [2.0, 0.0, 0.0]
+        >>> cross_entropy([[0], [-1]], [logits, logits], ignore_class=-1)
         [0.23954, 0.00000]
-        >>> chunked_cross_entropy([0], [[1.0]], table, label_smoothing=0.1)
-        [0.37288]
-        >>> chunked_cross_entropy([0], [[1.0]], table, label_smoothing=0.1, convention="t2t")
-        [0.43954]
+        >>> cross_entropy(0, logits, label_smoothing=0.1)
+        0.37288
+        >>> cross_entropy(0, logits, label_smoothing=0.1, convention="t2t")
+        0.43954
+        >>> cross_entropy(0, logits, label_smoothing=0.1, convention="t2t", subtract_entropy=True)
+        0.04515
 
     References:
         Szegedy, Vanhoucke, Ioffe, Shlens and Wojna, 2016, "Rethinking the Inception Architecture
@@ -134,101 +111,98 @@ def chunked_cross_entropy(
         "convention": convention,
         "subtract_entropy": subtract_entropy,
     }
-    return _losses(y_true, hidden @ table.T + (0 if bias is None else bias), options)
-
-
-def _head_labels(
-    rng: np.random.Generator, shape: Shape, vocabulary_size: int, ignore_class: Any
-) -> Array:
-    return _labels(rng, shape, vocabulary_size, ignore_class)
+    return nats(np.reshape(y_true, logits.shape[:-1]), logits, options)
 
 
 @spec(
     cases={
-        "vocabulary_size": st.integers(1, 9),
-        "use_bias": choice(False, True),
-        "labels": _head_labels,
-        **_OPTIONS,
+        **_CASES,
+        "sample_weight": lambda rng, shape: rng.uniform(0.1, 2, shape),
+        "reduction": choice("sum_over_batch_size", "SUM", "mean", "mean_with_sample_weight"),
     },
     raises={
-        "an option is out of range": [{"vocabulary_size": 0, "labels": None}, *_BAD_OPTIONS],
-        "is not an embedding": [
-            "CrossEntropyHead(5, embedding=keras.layers.Dense(5))",
-            "CrossEntropyHead(5, embedding=keras.layers.Embedding(6, 2))",
-            "CrossEntropyHead(5, embedding=keras.layers.Embedding(5, 2))(np.ones((1, 3)))",
-        ],
-        "`mask` does not match": (
-            "CrossEntropyHead(3)(np.ones((2, 5, 4)), np.ones((2, 5)), np.ones(5))"
-        ),
-        "neither a word nor": {"vocabulary_size": 4, "labels": _constant(4)},
+        "an option is out of range": [*BAD_TARGETS, {"reduction": "median"}],
+        "one label for each": "CrossEntropyLoss()(np.eye(2), np.zeros((2, 2)))",
+        "too narrow a float": "CrossEntropyLoss()(tf.zeros(1, 'bfloat16'), tf.ones((1, 300)))",
+        "`sample_weight` does not match": {
+            "batch": 2,
+            "positions": (3,),
+            "sample_weight": np.ones(3),
+        },
+        "neither a class nor": _BAD_LABELS,
+    },
+    hard={
+        "whatever the others hold": Hard(
+            {
+                "mask": lambda rng, shape: rng.random(shape) < 0.6,
+                "y_true": lambda mask: np.where(mask, 0, -1),
+            }
+        )
     },
     wide_output=True,
 )
-class CrossEntropyHead(Layer):
-    """Turns hidden states into a loss over a large vocabulary, or into logits.
+class CrossEntropyLoss(Loss):
+    """The mean of `cross_entropy` over the positions that count, for `compile`.
 
-    Given `labels`, it returns their `chunked_cross_entropy` and passes its mean to `add_loss`.
-    Ignored and masked positions stay out of that mean. So make the labels an input of the model,
-    and compile it with no loss. Without `labels` it returns all the logits, for generation.
-    Like any added loss, the mean is over one batch, and `sample_weight` does not reach it.
+    `loss = sum(sample_weight * nats) / count`
 
-    The weights are `table` (Glorot uniform), unless it is tied, then `bias` (zeros).
+    A position counts unless it is masked or its label is `ignore_class`, and whatever the others
+    hold is ignored. Unlike Keras's losses it always takes logits, and never rounds labels to the
+    dtype policy. Keras's `name` and `dtype` arguments are accepted too.
 
     Args:
-        vocabulary_size: The number of words.
-        embedding: A `keras.layers.Embedding` whose table the head uses in place of its own. The
-            two are still tied after the model is saved and loaded.
-        use_bias: Whether to add a bias to the logits.
-        label_smoothing: As in `chunked_cross_entropy`.
-        ignore_class: As in `chunked_cross_entropy`.
-        convention: As in `chunked_cross_entropy`.
-        subtract_entropy: As in `chunked_cross_entropy`.
-        chunk_size: As in `chunked_cross_entropy`.
+        label_smoothing: As in `cross_entropy`.
+        ignore_class: As in `cross_entropy`.
+        convention: As in `cross_entropy`.
+        subtract_entropy: As in `cross_entropy`.
+        reduction: As in Keras: `"sum"` does not divide, `"mean_with_sample_weight"` divides by the
+            sum of the weights that count, and `None` gives each position's weighted loss.
 
     Call arguments:
-        inputs: `Float[batch *positions depth]`. The hidden states.
-        labels: `Num[batch *positions]`. Each position's word.
-        mask: `Bool[batch *positions]`. Masked positions get a loss of 0. The mask is passed on.
+        y_true: `Num[batch *positions]`. The labels. A last axis of size 1 is allowed.
+        y_pred: `Float[batch *positions vocabulary]`. The logits.
+        sample_weight: `Float[batch *positions]`, or only its leading axes, such as one weight for
+            each example.
+        mask: `Bool[batch *positions]`. The Keras mask of `y_pred`.
 
     Returns:
-        `Float[batch *rest]`, in at least float32: each position's nats if there are `labels`, and
-        otherwise its logits, on a last axis of `vocabulary_size`.
+        `Float[]`, in at least float32. It is 0 if no position counts.
 
     Raises:
-        ValueError: If an option is out of range: `vocabulary_size`, `label_smoothing`,
-            `ignore_class`, `convention` or `chunk_size`.
-        ValueError: If `embedding` is not an embedding of this vocabulary and the inputs' depth.
-        ValueError: If `mask` does not match the leading axes of `labels`.
-        InvalidArgumentError: If an entry of `labels` is neither a word nor `ignore_class`. Under
-            XLA its loss is NaN.
+        ValueError: If an option is out of range: `label_smoothing`, `ignore_class`, `convention`
+            or `reduction`.
+        ValueError: Unless `y_true` holds one label for each non-empty vector of `y_pred`.
+        ValueError: If `y_true` has too narrow a float dtype to tell all the classes apart.
+        ValueError: If `sample_weight` does not match the leading axes of `y_pred`.
+        InvalidArgumentError: If an unmasked label in `y_true` is neither a class nor
+            `ignore_class`. Under XLA, the loss is NaN.
 
     Examples:
-        >>> CrossEntropyHead(4)(np.zeros((1, 2, 8)), labels=np.array([[3, 0]]))
-        [[1.386, 1.386]]
+        >>> labels, logits = np.array([[1, 0]]), np.array([[[0.0, 2.0, 0.0]] * 2])
+        >>> CrossEntropyLoss(label_smoothing=0.1, ignore_class=0)(labels, logits)
+        0.37288
+        >>> CrossEntropyLoss(reduction=None)(labels, logits)
+        [[0.23954, 2.23954]]
 
     References:
-        Press and Wolf, 2017, "Using the Output Embedding to Improve Language Models",
-        arXiv:1608.05859.
+        Szegedy, Vanhoucke, Ioffe, Shlens and Wojna, 2016, "Rethinking the Inception Architecture
+        for Computer Vision", arXiv:1512.00567, for label smoothing.
     """
 
-    vocabulary_size: int
-    _: dataclasses.KW_ONLY
-    embedding: Any = None
-    use_bias: bool = False
+    _: KW_ONLY
     label_smoothing: float = 0.0
     ignore_class: int | None = None
     convention: str = "keras"
     subtract_entropy: bool = False
-    chunk_size: int = 512
-
-    def weights(self, input_shape: Shape) -> list[Weight]:
-        table = Weight("table", (self.vocabulary_size, input_shape[-1]), "glorot_uniform")
-        return [table, *([Weight("bias", table.shape[:1], "zeros")] if self.use_bias else [])]
+    reduction: str | None = "sum_over_batch_size"
 
     def call(
-        self, inputs: Array, weights: Weights, mask: Array | None, labels: Array | None = None
+        self, y_true: Array, y_pred: Array, sample_weight: Array | None, mask: Array | None
     ) -> Array:
-        logits = inputs @ weights["table"].T + weights.get("bias", 0)
-        if labels is None:
-            return logits
-        return np.where(True if mask is None else mask, _losses(labels, logits, vars(self)), 0.0)
+        counts = (y_true != self.ignore_class) & (True if mask is None else mask)
+        weights = counts if sample_weight is None else (counts.T * sample_weight.T).T
+        weighted = weights * nats(y_true, y_pred, vars(self))
+        if self.reduction in (None, "none"):
+            return weighted
+        divisors = {"sum": 1, "mean_with_sample_weight": weights.sum()}
+        return weighted.sum() / (divisors.get(str(self.reduction).lower(), counts.sum()) or 1)

@@ -8,6 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, spec
+from layers_specs.convolution._shared import Decoder
 from layers_specs.memory._shared import BLOCKS, LAWS
 
 
@@ -23,9 +24,10 @@ from layers_specs.memory._shared import BLOCKS, LAWS
             {"budget_shape": (2, 4)},
         ],
         "No plan fits": "RecomputeStack([LayerNorm()], memory_budget=1).plan((2, 4))",
+        "In decoding": "RecomputeStack([keras.layers.Dense(1)]).initial_state(1)",
     },
 )
-class RecomputeStack(Layer):
+class RecomputeStack(Decoder):
     """Applies blocks in turn, and plans which of them to recompute.
 
     It gives the same values and the same gradients as the blocks alone, within the limits of
@@ -51,15 +53,27 @@ class RecomputeStack(Layer):
     Returns:
         `Float[batch *positions depth]`, or whatever else the last block returns.
 
+    Methods:
+        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding, as in
+            `Conv`. The state is a tuple with each block's.
+        step: `step(x, state, *, mask=None)` returns `(y, state)`, through each block's `step`.
+            Nothing is recomputed.
+
     Raises:
         TypeError: If `blocks` is not a list of layers.
         ValueError: If `memory_budget` or a size in `budget_shape` is not a positive whole number,
             or there is a shape and no budget.
         ValueError: No plan fits `memory_budget`. The message gives the least possible budget.
+        ValueError: In decoding, if one of `blocks` lacks `initial_state` or `step`.
 
     Examples:
         >>> RecomputeStack([LayerNorm(), LayerNorm()])(np.array([[1.0, 3.0]]))
         [[-1.000, 1.000]]
+        >>> sums = [Conv(1, 2, padding="causal", kernel_initializer="ones") for _ in range(2)]
+        >>> stack = RecomputeStack(sums)
+        >>> first, state = stack.step(np.ones((1, 1, 1)), stack.initial_state(1, step_shape=[1]))
+        >>> stack.step(np.zeros((1, 3, 1)), state)[0][0, :, 0]
+        [2.000, 1.000, 0.000]
 
     References:
         Chen, Xu, Zhang and Guestrin, 2016, "Training Deep Nets with Sublinear Memory Cost",

@@ -4,8 +4,10 @@ A spec that contains dropout draws `Dropout(rate).draw_noise(rng, shape)`, which
 `{"kept": booleans}`, and applies it with `Dropout(rate).call(x, noise)`. No noise is inference.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
+from typing import Any
 
 import numpy as np
 
@@ -115,3 +117,20 @@ class Dropout(Layer):
             return inputs
         outputs = inputs * noise["kept"]
         return outputs / (1 - self.rate) if self.rescale else outputs
+
+
+def search_kept(
+    probe: Callable[[Any], Array], forward: Callable[[Any, Array], Array], inputs: Any, depth: int
+) -> Noise:
+    """Recovers the dropout on `depth` hidden units of a layer that treats each position alone.
+
+    It tries every draw in `forward(inputs, kept)`, and keeps the one nearest to `probe(inputs)`.
+    """
+    draws = np.array(list(itertools.product([True, False], repeat=depth)))
+    is_list, errors = isinstance(inputs, list), np.zeros(())
+    # On extreme inputs some units are too small to show, and on mild ones others may be.
+    for x in (inputs, [np.ones_like(x) for x in inputs] if is_list else np.ones_like(inputs)):
+        found = np.asarray(probe(x), float)
+        gaps = np.stack([abs(forward(x, kept) - found).sum(-1) for kept in draws], -1)
+        errors = errors + np.nan_to_num(gaps / (abs(found).sum(-1, keepdims=True) + 1e-30))
+    return {"kept": draws[errors.argmin(-1)]}

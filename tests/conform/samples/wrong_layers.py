@@ -183,6 +183,21 @@ class StabilizedOverTheBatch(plain.RunningMean):
         return super().average(x - shift, real) + shift
 
 
+@caught_by("decoding", "Conv", saying="In uneven chunks: The output")
+class RemembersOneStepOfAChunk(ll.Conv):
+    def step(self, x, state, *, mask=None):
+        y, after = super().step(x, state, mask=mask)
+        return y, tf.concat([state, after[:, -1:]], axis=1)[:, 1:]
+
+
+@caught_by("decoding", "Conv", saying="The state")
+class KeepsEveryInput(ll.Conv):
+    def step(self, x, state, *, mask=None):
+        reach = self.initial_state(1).shape[1]
+        y, _ = super().step(x, state[:, state.shape[1] - reach :], mask=mask)
+        return y, tf.concat([state, x], axis=1)
+
+
 @caught_by("randomness", "ShakeShake", saying="is not the declared one")
 class NormalizedUniforms(plain.ShakeShake):
     def unnormalized(self, shape, seed):

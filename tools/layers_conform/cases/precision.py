@@ -43,6 +43,10 @@ class Policy:
         """Below this, results may be flushed to zero."""
         return float(ml_dtypes.finfo(self.numpy_dtype).smallest_normal)
 
+    @property
+    def spacing_at_zero(self) -> float:
+        return float(ml_dtypes.finfo(self.numpy_dtype).smallest_subnormal)
+
     def rounded(self, case: Case) -> Case:
         """Gives `case` values that the compute dtype holds exactly, using all of its digits."""
         if self.compute_dtype == "float64":

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from layers_conform.cases.case import Case, Values, weight_key
 from layers_conform.errors import Unsuitable, Violation
 from layers_specs import Array
-from layers_specs._declare.kinds import call_by_name
+from layers_specs._declare.kinds import call_by_name, with_offer
 
 Noise = Mapping[str, Array] | None
 
@@ -64,8 +64,13 @@ def some_noise(case: Case, purpose: str = "noise") -> Noise:
     """Draws noise from the spec's distribution, where the case has any."""
     if not (case.spec.has_noise and case.training):
         return None
-    layer = case.spec.definition(**case.options)
-    return dict(layer.draw_noise(case.rng(purpose), case.input_shape))
+    return dict(noise_method(case, "draw_noise")(case.rng(purpose), case.input_shape))
+
+
+def noise_method(case: Case, name: str) -> Callable[..., Mapping[str, Array]]:
+    """Returns `draw_noise` or `recover_noise`, given the `weights` and `mask` if it asks."""
+    method = getattr(case.spec.definition(**case.options), name)
+    return with_offer(method, {"weights": case.weights, "mask": case.mask})
 
 
 def evaluate_checked(case: Case) -> Expected:

@@ -43,8 +43,13 @@ def _is_layer(spec: Spec) -> bool:
 
 
 def _keeps_examples_apart(spec: Spec) -> bool:
-    is_score = spec.kind in ("loss", "metric")
+    is_score = spec.kind in ("loss", "metric") or (spec.returns and not spec.returns.dimensions)
     return bool(spec.tensors) and _on_tensors(spec) and not is_score and not spec.declared.random
+
+
+def _decodes(spec: Spec) -> bool:
+    documented = {"initial_state", "step"} <= spec.doc.methods.keys()
+    return _is_layer(spec) and documented and bool(spec.declared.causal)
 
 
 CHECKS = {
@@ -63,6 +68,7 @@ CHECKS = {
     "shapes": Check("shapes.shapes", lambda s: _on_tensors(s) and s.tensors),
     "masks": Check("isolation.masks", lambda spec: _on_tensors(spec) and spec.mask),
     "causality": Check("isolation.causality", _keeps_examples_apart),
+    "decoding": Check("decoding.decoding", _decodes),
     "randomness": Check("randomness.randomness", lambda spec: spec.is_random),
     "saving": Check("saving.saving", lambda spec: _on_tensors(spec) and spec.kind != "function"),
     "litert": Check("saving.litert", _is_layer),

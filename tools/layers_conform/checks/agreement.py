@@ -218,7 +218,7 @@ def compare_gradients(
             f"The gradient for {key}, along a random direction,",
             actual,
             wanted.value,
-            relative * scale + 4 * wanted.uncertainty,
+            relative * scale + 4 * wanted.uncertainty + policy.spacing_at_zero * abs(way).sum(),
             conditioning=lambda slope=slope: 2 * sensitivity(case, policy.roundoff, slope),  # type: ignore[misc]
         )
 

@@ -84,17 +84,17 @@ def _ignores_masked_values(trial: Trial, case: Case) -> None:
 
 def _ignores_padding(trial: Trial, case: Case) -> None:
     """A padded and masked sequence must give what the sequence gives alone."""
-    time = case.slots[case.keys("mask")[0]].axes[1:2]
-    if not time or (case.spec.has_noise and case.training):
+    times = {axis for key in case.keys("mask") for axis in case.slots[key].axes[1:2] if axis}
+    if not times or (case.spec.has_noise and case.training):
         return
     whole = case.mapped(np.ones_like, "mask")
-    longer = {
-        key: np.concatenate([value, value[:, [0] * _PADDING]], axis=1)
-        for key, value in whole.inputs.items()
-        if case.slots[key].axes[1:2] == time
-    }
-    for key in case.keys("mask"):
-        longer[key][:, -_PADDING:] = False
+    longer = dict(whole.inputs)
+    for key in longer:
+        slot = case.slots[key]
+        for axis in (axis for axis, name in enumerate(slot.axes) if name in times):
+            padding = np.take(longer[key], [0] * _PADDING, axis)
+            padding = np.zeros_like(padding) if slot.role == "mask" else padding
+            longer[key] = np.concatenate([longer[key], padding], axis)
     padded = whole.with_values(longer, f"with {_PADDING} steps of padding")
     if case.spec.kind == "layer":
         layer = case.spec.definition(**case.options)

@@ -7,7 +7,7 @@ import numpy as np
 from layers_conform.cases.case import Case
 from layers_conform.cases.distributions import widest_gap
 from layers_conform.cases.precision import FLOAT32, largest
-from layers_conform.cases.reference import evaluate, evaluate_checked, some_noise
+from layers_conform.cases.reference import evaluate, evaluate_checked, noise_method, some_noise
 from layers_conform.checks.agreement import compare_outputs, compare_samples
 from layers_conform.errors import Unsuitable
 from layers_conform.running import modes
@@ -67,8 +67,8 @@ def _noise_distribution(trial: Trial, case: Case, mode: Mode) -> None:
     for _ in range(_DRAWS):
         ours.append(recover_noise(instance, run, outputs) or {})
         instance.remember_state()
-    layer, rng = case.spec.definition(**case.options), case.rng("draws")
-    theirs = [layer.draw_noise(rng, case.input_shape) for _ in range(_REFERENCE_DRAWS)]
+    draw, rng = noise_method(case, "draw_noise"), case.rng("draws")
+    theirs = [draw(rng, case.input_shape) for _ in range(_REFERENCE_DRAWS)]
     actual, expected = (
         {k: np.stack([d[k] for d in side]) for k in theirs[0]} for side in (ours, theirs)
     )

@@ -73,7 +73,7 @@ def weights(trial: Trial) -> None:
         variables = {case.slots[key].argument: v for key, v in instance.variables.items()}
         trial.require(len(variables) == len(declared), "Two weights share a name in the spec.")
         for weight in declared:
-            _compare_weight(trial, weight, variables[weight.name])
+            _compare_weight(trial, weight, variables)
             if hasattr(_initializer(weight), "seed") and math.prod(weight.shape):
                 what = f"{weight.name.rpartition('/')[2]} ({weight.initializer})"
                 ranks.setdefault(what, []).append(_ranks(weight, variables[weight.name].numpy()))
@@ -100,12 +100,15 @@ def _ranks(weight: Weight, values: Array) -> Array:
 
 def _initializer(weight: Weight) -> Any:
     declared = weight.initializer
+    if callable(declared):
+        return None
     named = isinstance(declared, str)
     return keras.initializers.get(declared) if named else keras.initializers.Constant(declared)
 
 
-def _compare_weight(trial: Trial, weight: Weight, variable: keras.Variable) -> None:
-    name, value = weight.name, variable.numpy()
+def _compare_weight(trial: Trial, weight: Weight, variables: dict[str, keras.Variable]) -> None:
+    name, variable = weight.name, variables[weight.name]
+    value = variable.numpy()
     if trial.own:
         trial.require(
             variable.name == name.rpartition("/")[2], f"The weight {name} is named {variable.name}."
@@ -120,7 +123,10 @@ def _compare_weight(trial: Trial, weight: Weight, variable: keras.Variable) -> N
     if hasattr(initializer, "seed"):
         trial.require(value.size < 2 or value.std() > 0, f"The initial {name} is not random.")
     else:
-        wanted = to_numpy(initializer(weight.shape))
+        if callable(weight.initializer):
+            wanted = weight.initializer({k: v.numpy().astype(float) for k, v in variables.items()})
+        else:
+            wanted = to_numpy(initializer(weight.shape))
         trial.close(f"The initial {name}", value, wanted, 1e-6 * largest(wanted))
 
 

@@ -44,6 +44,7 @@ class Docstring:
     returns: Entry | None
     raises: list[Entry]
     examples: list[Example]
+    methods: dict[str, Clause] = dataclasses.field(default_factory=dict)
 
     def quoted(self, quotation: str) -> Clause:
         """Returns the clause that `quotation` comes from, across line breaks."""
@@ -101,6 +102,7 @@ def read_docstring(definition: Any) -> Docstring:
         returns=_entry("", sections["Returns"]) if "Returns" in sections else None,
         raises=entries("Raises"),
         examples=parse_examples(whole),
+        methods=dict(_methods(sections["Methods"])) if "Methods" in sections else {},
     )
 
 
@@ -162,6 +164,13 @@ def _entries(title: str, body: Clause) -> Iterator[Entry]:
             raise SpecError(clause, f"`{name}` is described twice. Keep one entry.")
         seen.add(name)
         yield _entry(name, clause, items[0].description)
+
+
+def _methods(body: Clause) -> Iterator[tuple[str, Clause]]:
+    """Yields the entries that open with a name. The section is prose, so it may hold others."""
+    for entry in re.finditer(r"^`?(\w+)[:(].*(?:\n .*)*", body.text, re.MULTILINE):
+        line = body.line + body.text.count("\n", 0, entry.start())
+        yield entry[1], Clause(" ".join(entry[0].split()), body.file, line)
 
 
 def _entry(name: str, clause: Clause, description: str | None = None) -> Entry:

@@ -42,7 +42,7 @@ def with_keras_mask(tensor: Any, mask: Any) -> Any:
 
 
 def to_numpy(tensor: Any) -> Array:
-    return np.asarray(tf.convert_to_tensor(tensor) if tf.is_tensor(tensor) else tensor)
+    return np.asarray(tf.convert_to_tensor(tensor).numpy() if tf.is_tensor(tensor) else tensor)
 
 
 class Instance:

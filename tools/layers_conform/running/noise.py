@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from layers_conform.cases.reference import Noise
+from layers_conform.cases.reference import Noise, noise_method
 from layers_conform.errors import Violation
 from layers_conform.running.instance import Instance, Run
 from layers_specs import Array
@@ -36,5 +36,4 @@ def recover_noise(instance: Instance, run: Run, outputs_like: list[Array]) -> No
             gradients if pattern.is_list else next(iter(gradients), None),
         )
 
-    layer = spec.definition(**case.options)
-    return dict(layer.recover_noise(probe, case.arguments()[argument]))
+    return dict(noise_method(case, "recover_noise")(probe, case.arguments()[argument]))

@@ -1,0 +1,1 @@
+"""Running a layer with other kernels than its own."""

@@ -1,0 +1,118 @@
+"""The base of the layers that rewrite another layer's kernels."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from layers_lib import _private
+from layers_lib._kernels import finding
+from layers_lib._kernels.finding import Kernel
+from layers_lib._tensors import wide_dtype
+from layers_lib._wrapping import require_decoder, unlinked, with_mask
+
+
+class KernelWrapper(keras.layers.Layer):
+    """Calls `layer` with the kernels that `rewritten` gives, and never changes `layer` itself."""
+
+    def __init__(self, layer: Any, **kwargs: Any) -> None:
+        finding.check_known(layer)
+        inherited = {"dtype": layer.dtype_policy, "trainable": layer.trainable, "autocast": False}
+        super().__init__(**(inherited | kwargs))
+        if self.dtype_policy.name != layer.dtype_policy.name:
+            raise ValueError(
+                "Give `dtype` to `layer` itself, not to its wrapper. Received: "
+                f"dtype={self.dtype_policy.name!r}, around a layer in {layer.dtype_policy.name!r}"
+            )
+        if layer.trainable != self.trainable:
+            layer.trainable = self.trainable
+        self.layer = layer
+        _private.keep_shared(layer)
+        self.supports_masking = layer.supports_masking
+
+    def rewritten(self, kernel: Kernel, value: Any, training: bool) -> Any:
+        """Returns what stands in for `kernel`, in the dtype of its `value`: float32 or float64."""
+        raise NotImplementedError
+
+    def build(self, input_shape: Any) -> None:
+        if not self.layer.built:
+            self.layer.build(input_shape)
+
+    def _kernels(self) -> list[Kernel]:
+        return finding.kernels_of(self.layer)
+
+    def _read(self, kernel: Kernel) -> Any:
+        with _private.autocast_to(None):
+            return tf.cast(kernel.value(), wide_dtype(self.variable_dtype))
+
+    def _values(self, training: bool) -> list[Any]:
+        return [self.rewritten(kernel, self._read(kernel), training) for kernel in self._kernels()]
+
+    def _stand_in(self, values: Sequence[Any]) -> Any:
+        pairs = zip(self._kernels(), values, strict=True)
+        swaps = {id(kernel.variable): tf.cast(v, self.compute_dtype) for kernel, v in pairs}
+        return _view(self.layer, swaps)
+
+    def call(self, inputs: Any, mask: Any = None, training: bool = False, **kwargs: Any) -> Any:
+        layer = self._stand_in(self._values(training))
+        return layer(with_mask(inputs, mask), training=training, **kwargs)
+
+    def fold(self) -> Any:
+        """Returns a plain copy of `layer` that holds the kernels of inference."""
+        if not self.built:
+            raise ValueError(f"Layer {self.name!r} is not built. Call it before `fold`.")
+        config = self.layer.get_config() | {"name": self.name}
+        plain = type(self.layer).from_config(config)
+        plain.build_from_config(self.get_build_config())
+        plain.set_weights(self.layer.get_weights())
+        for kernel, value in zip(finding.kernels_of(plain), self._values(False), strict=True):
+            kernel.variable.assign(tf.cast(value, kernel.variable.dtype))
+        return plain
+
+    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
+        """Returns the state before the first step."""
+        require_decoder("`layer`", self.layer)
+        state = self.layer.initial_state(batch_size, step_shape=step_shape)
+        if not self.built:
+            self.build(self.layer.get_build_config()["input_shape"])
+        return state
+
+    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
+        """Returns the outputs for the next steps, `x`, and the state after them."""
+        require_decoder("`layer`", self.layer)
+        if not self.built:
+            raise ValueError(f"Layer {self.name!r} is not built. Get `state` from `initial_state`.")
+        y, state = self._stand_in(self._values(False)).step(x, state, mask=mask)
+        return y, state
+
+    def compute_output_spec(self, inputs: Any, mask: Any = None, **kwargs: Any) -> Any:
+        if mask is not None:
+            inputs = unlinked(inputs)
+            _private.set_mask(inputs, mask)
+        outputs = _private.call_off_graph(self.layer, inputs, **kwargs)
+        return keras.tree.map_structure(unlinked, outputs)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return self.layer.compute_output_shape(input_shape)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return self.layer.compute_mask(inputs, previous_mask)
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        config.pop("dtype")  # The layer's config has it.
+        return config | {"layer": keras.saving.serialize_keras_object(self.layer)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config | {"layer": keras.saving.deserialize_keras_object(config["layer"])})
+
+
+def _view(layer: Any, swaps: dict[int, Any]) -> Any:
+    """Returns a shallow copy in which variables are swapped by `id`. Other threads never see it."""
+    view = object.__new__(type(layer))
+    for name, value in vars(layer).items():
+        holds_kernels = name in ("cell", "forward_layer", "backward_layer")
+        vars(view)[name] = _view(value, swaps) if holds_kernels else swaps.get(id(value), value)
+    return view

@@ -1,0 +1,61 @@
+"""The base of the blocks that make their own dense and convolutional parts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from layers_lib.convolution import Conv, _options, _window
+from layers_lib.convolution._window import Shape
+from layers_lib.regularization import Dropout
+
+
+class Block(keras.layers.Layer):
+    """Has one dropout, and gives its parts its own kernel options, policy and trainability."""
+
+    def __init__(
+        self,
+        rate: float,
+        seed: int | None,
+        kernel_initializer: Any,
+        kernel_regularizer: Any,
+        axes: int | Sequence[int] = (),
+        /,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.dropout = Dropout(
+            rate, shared_axes=axes, seed=seed, name="dropout", dtype=self.dtype_policy
+        )
+        self._kernel_options = _options.weight_options(
+            False, kernel_initializer=kernel_initializer, kernel_regularizer=kernel_regularizer
+        )
+        self._built_shape: Shape | None = None
+        self.supports_masking = True
+
+    def _part(self, kind: Any, name: str, input_shape: Shape, *args: Any, **kwargs: Any) -> Any:
+        options = _options.for_weight("kernel", {**self._kernel_options, "kernel_constraint": None})
+        kwargs |= {f"kernel_{option}": value for option, value in options.items()}
+        part = kind(*args, name=name, dtype=self.dtype_policy, trainable=self.trainable, **kwargs)
+        part.build(input_shape)
+        return part
+
+    def _dense(self, name: str, input_shape: Shape, *args: Any, **kwargs: Any) -> Any:
+        return self._part(keras.layers.Dense, name, input_shape, *args, **kwargs)
+
+    def _conv(self, name: str, input_shape: Shape, *args: Any, **kwargs: Any) -> Any:
+        return self._part(Conv, name, input_shape, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        dropout = {"rate": self.dropout.rate, "seed": self.dropout.seed}
+        return super().get_config() | dropout | _options.serialized(self._kernel_options)
+
+
+def size_keeping_padding(padding: Any) -> Any:
+    checked = _window.checked_padding(padding)
+    if "valid" in checked:
+        raise ValueError(
+            "`padding` must be 'same' or 'causal': the outputs keep the size of the inputs. "
+            f"Received: padding={padding!r}"
+        )
+    return checked

@@ -1,0 +1,187 @@
+"""The residual connection."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from layers_lib import _arguments, _private
+from layers_lib._tensors import as_tensor
+from layers_lib._wrapping import mask_of, require_decoder, with_mask
+from layers_lib.convolution import _decoding
+from layers_lib.convolution._templates import Template, check_stepwise
+from layers_lib.convolution._window import Shape
+from layers_lib.memory import Recompute
+from layers_lib.regularization import Dropout
+
+
+@keras.saving.register_keras_serializable(package="layers_lib")
+class Residual(keras.layers.Layer):
+    """Adds a layer's outputs to its inputs, with a norm before the layer or after the sum.
+
+    `y = x + gate * dropout(layer(norm(x)))`, or `y = norm(x + gate * dropout(layer(x)))`
+
+    An attention layer, whose call takes a `query` and a `value`, attends to its own inputs unless a
+    `value` is given. The weights are `gate` if there is one, the norm's, then those of `layer`.
+
+    Args:
+        layer: Any layer that keeps the shape of its inputs.
+        norm: A name, a layer to copy or `None`, as in `ConvBlock`.
+        norm_first: Whether the norm comes before `layer`. Otherwise it comes after the sum.
+        rezero: Whether `gate` is a trained number that starts at 0. Otherwise it is 1.
+        rate: The probability of dropping in training, as in `Dropout`.
+        shared_axes: As in `Dropout`. Sharing all but the batch axis gives stochastic depth.
+        seed: Makes the sequence of draws repeatable.
+
+    Call arguments:
+        inputs: `Float[batch time depth]`, or any other rank. Other keywords are passed to `layer`.
+        mask: `Bool[batch time]`. The norm and `layer` both get it, and it is passed on.
+        training: Whether to drop. Passed to the norm and to `layer`.
+
+    Returns:
+        `Float[batch time depth]`, in the layer's compute dtype.
+
+    Methods:
+        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding, as in
+            `Conv`. The state is that of `layer`.
+        step: `step(x, state, *, mask=None)` returns `(y, state)`, with no dropout.
+
+    Raises:
+        TypeError: If `layer` is not a Keras layer.
+        ValueError: If `norm` is not a known name, a layer or `None`.
+        ValueError: If `norm_first` or `rezero` is not a boolean.
+        ValueError: If `Dropout` would refuse `rate`, `shared_axes` or `seed`.
+        ValueError: If `layer` does not return one tensor of the shape that it was given.
+        ValueError: In decoding, if `layer` has no `step`, or `norm` looks at other steps.
+
+    Examples:
+        >>> x, total = np.array([[[1.0, 3.0]]]), Conv(2, 1, kernel_initializer="ones")
+        >>> Residual(total, norm=None)(x)
+        [[[5.000, 7.000]]]
+        >>> Residual(total, norm_first=False)(x)
+        [[[-1.000, 1.000]]]
+        >>> Residual(total, norm=None, rezero=True)(x)
+        [[[1.000, 3.000]]]
+
+    References:
+        Xiong et al., 2020, "On Layer Normalization in the Transformer Architecture",
+        arXiv:2002.04745. Bachlechner et al., 2020, "ReZero is All You Need", arXiv:2003.04887.
+    """
+
+    def __init__(
+        self,
+        layer: Any,
+        *,
+        norm: Any = "layer",
+        norm_first: bool = True,
+        rezero: bool = False,
+        rate: float = 0.0,
+        shared_axes: int | Sequence[int] = (),
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(layer, keras.Layer):
+            raise TypeError(
+                "`layer` must be a Keras layer; put a function in a `keras.layers.Lambda`. "
+                f"Received: layer={layer!r}"
+            )
+        # Other keywords are the layer's own to cast: they may be positions, say.
+        super().__init__(**{"autocast": False, **kwargs})
+        self.norm_first = _arguments.boolean("norm_first", norm_first)
+        self.rezero = _arguments.boolean("rezero", rezero)
+        self._norm = None if norm is None else Template.of_norm(norm)
+        self.norm_layer: Any = self._norm.make("norm", self.dtype_policy) if self._norm else None
+        self.layer = layer
+        _private.keep_shared(layer)
+        self.dropout = Dropout(
+            rate, shared_axes=shared_axes, seed=seed, name="dropout", dtype=self.dtype_policy
+        )
+        self.supports_masking = True
+        self._built_shape: Shape | None = None
+        if not self.trainable:  # Keras's constructor does not pass this on.
+            for part in filter(None, (self.norm_layer, layer)):
+                part.trainable = False
+
+    def build(self, input_shape: Shape) -> None:
+        if self.rezero:
+            self.gate = self.add_weight(name="gate", shape=(), initializer="zeros", autocast=False)
+        x = keras.KerasTensor(input_shape, self.compute_dtype)
+        for part in filter(None, (self.norm_layer, self.dropout)):
+            part(x)
+        # A layer that needs the shapes of other arguments too is built by the first call.
+        if not self.layer.built and len(self._parameters_of("build")) == 1:
+            self.layer.build(input_shape)
+        self._built_shape = tuple(input_shape)
+
+    def _parameters_of(self, method: str) -> set[str]:
+        layer = self.layer.layer if isinstance(self.layer, Recompute) else self.layer
+        return set(inspect.signature(getattr(layer, method)).parameters)
+
+    def call(self, inputs: Any, mask: Any = None, training: bool = False, **kwargs: Any) -> Any:
+        attends = {"query", "value"} <= self._parameters_of("call")
+
+        def branch(x: Any) -> Any:
+            own = {"value": x} if attends else {}
+            return self.layer(x, training=training, **(own | kwargs))
+
+        return self._run(inputs, mask_of(inputs, mask), branch, training)
+
+    def _run(self, inputs: Any, mask: Any, branch: Callable[[Any], Any], training: bool) -> Any:
+        def normalized(x: Any, wanted: bool) -> Any:
+            x = with_mask(x, mask)
+            is_due = wanted and self.norm_layer is not None
+            return with_mask(self.norm_layer(x, training=training), mask) if is_due else x
+
+        x = as_tensor(inputs, self.compute_dtype)
+        added = branch(normalized(x, self.norm_first))
+        if not tf.is_tensor(added) or not x.shape.is_compatible_with(added.shape):
+            shapes = keras.tree.map_structure(lambda y: getattr(y, "shape", y), added)
+            raise ValueError(
+                f"`layer` must return one tensor of its inputs' shape, {x.shape}. Give it "
+                f"{x.shape[-1]} units, and no strides. Received: outputs of shape {shapes}"
+            )
+        added = self.dropout(tf.cast(added, x.dtype), training=training)
+        if self.rezero:
+            added *= tf.cast(self.gate, x.dtype)
+        # Unlike `+`, `add_n` does not broadcast sizes that differ only at run time.
+        return normalized(tf.add_n([x, added]), not self.norm_first)
+
+    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
+        """Returns the state before the first step."""
+        require_decoder("`layer`", self.layer)
+        shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
+        if self._norm:
+            check_stepwise("norm", self._norm, shape)
+        return self.layer.initial_state(batch_size, step_shape=shape[2:])
+
+    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
+        """Returns the outputs for the next steps, `x`, and the state after them."""
+        require_decoder("`layer`", self.layer)
+        _decoding.require_built(self)
+        mask = mask_of(x, mask)
+        stepper = _decoding.Stepper([state], 1, mask)
+        y = self._run(x, mask, lambda steps: stepper(self.layer, steps), training=False)
+        return y, stepper.after[0]
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return tuple(input_shape)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        # Traces `call`, which builds `layer` and checks what it returns.
+        return keras.Operation.compute_output_spec(self, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "layer": keras.saving.serialize_keras_object(self.layer),
+            "norm": self._norm and self._norm.serialized(),
+            "norm_first": self.norm_first,
+            "rezero": self.rezero,
+            **{name: getattr(self.dropout, name) for name in ("rate", "shared_axes", "seed")},
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config | {"layer": keras.saving.deserialize_keras_object(config["layer"])})

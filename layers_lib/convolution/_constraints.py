@@ -1,0 +1,67 @@
+"""The zero-mean constraint."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from layers_lib import _arguments, _tensors
+from layers_lib.convolution._window import is_sequence
+
+
+@keras.saving.register_keras_serializable(package="layers_lib")
+class ZeroMean(keras.constraints.Constraint):
+    """A Keras constraint that subtracts a kernel's mean, so that it ignores a constant image.
+
+    By default each pair of an input and an output channel has its own mean, over the taps. That
+    suits every convolution, whichever way round it keeps its last two axes. Like any constraint, it
+    is applied after each update, and not to the initial kernel.
+
+    Args:
+        axis: The axis or axes to average over. `None` means all but the last two.
+
+    Raises:
+        ValueError: If `axis` holds anything but distinct axes of the kernel, or none.
+        ValueError: If `axis` leaves each mean a single entry, as in a pointwise kernel, which would
+            become all zeros.
+
+    Examples:
+        >>> kernel = np.array([[[1.0, 10.0]], [[3.0, 30.0]]])
+        >>> ZeroMean()(kernel)
+        [[[-1.000, -10.000]], [[1.000, 10.000]]]
+        >>> ZeroMean(axis=(0, -1))(kernel)
+        [[[-10.000, -1.000]], [[-8.000, 19.000]]]
+
+    References:
+        Yong, Huang, Hua and Zhang, 2020, "Gradient Centralization", arXiv:2004.01461.
+    """
+
+    def __init__(self, axis: int | Sequence[int] | None = None) -> None:
+        self.axis = None
+        if axis is not None:
+            listed: Any = axis if is_sequence(axis) else [axis]
+            self.axis = tuple(_arguments.whole_number("axis", each) for each in listed)
+            if not self.axis:
+                raise ValueError(f"`axis` must name an axis, or be None. Received: axis={axis!r}")
+
+    def __call__(self, kernel: Any) -> Any:
+        kernel = _tensors.as_tensor(kernel)
+        rank = kernel.shape.rank
+        axes = self.axis or range(rank - 2)
+        received = f"Received: axis={self.axis}, and a kernel of shape {kernel.shape}"
+        if len({axis % rank for axis in axes if -rank <= axis < rank}) < len(axes):
+            raise ValueError(f"`axis` must hold distinct axes of the kernel. {received}")
+        if math.prod(kernel.shape[axis] for axis in axes) == 1:
+            raise ValueError(
+                "`axis` must span several entries, or the kernel would become all zeros. Name the "
+                "axis of the input channels, or in a separable layer use `depthwise_constraint`. "
+                f"{received}"
+            )
+        wide = tf.cast(kernel, _tensors.wide_dtype(kernel.dtype))
+        centered = wide - tf.reduce_mean(wide, list(axes), keepdims=True)
+        return tf.cast(centered, _tensors.float_dtype(kernel.dtype))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"axis": self.axis}

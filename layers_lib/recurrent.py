@@ -1,0 +1,176 @@
+"""The simple recurrent unit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from layers_lib import _arguments, _private, _tensors
+from layers_lib._gradients import Backward, with_derived_gradient
+from layers_lib.convolution import _decoding, _window
+from layers_lib.convolution._affine import Affine
+from layers_lib.convolution._window import Shape
+
+
+@keras.saving.register_keras_serializable(package="layers_lib")
+class SRU(Affine):
+    """A recurrent layer whose only matrix product is done for all the steps at once.
+
+    `candidate, f, r = split(x @ kernel + bias)`, and the gates `f` and `r` go through a sigmoid:
+
+    - `c[t] = f[t] * c[t - 1] + (1 - f[t]) * candidate[t]`, starting from zeros
+    - `y[t] = r[t] * activation(c[t]) + (1 - r[t]) * x[t]`
+
+    If `units` differs from the inputs' depth, the product has a fourth part, which stands in for
+    `x` in the last line. The cell `c` is kept in at least float32. The weights are `kernel`, then
+    `bias`.
+
+    Args:
+        units: The depth of the outputs. `None` means that of the inputs.
+        activation: A Keras activation, by name or as a function.
+        use_bias: Whether to add `bias`.
+        kernel_initializer: As in Keras.
+        bias_initializer: As in Keras.
+        kernel_regularizer: As in Keras.
+        bias_regularizer: As in Keras.
+        kernel_constraint: As in Keras.
+        bias_constraint: As in Keras.
+
+    Call arguments:
+        inputs: `Float[batch time depth]`. Only the depth must be known.
+        mask: `Bool[batch time]`. A masked step leaves the cell as it is, and its input counts as
+            zeros. The mask is passed on.
+
+    Returns:
+        `Float[batch time new_depth]`, in the layer's compute dtype.
+
+    Methods:
+        initial_state: `initial_state(batch_size, *, step_shape=None)` returns a cell of zeros,
+            `[batch, units]`. Giving `step_shape`, which is `(depth,)`, builds an unbuilt layer.
+        step: `step(x, state, *, mask=None)` runs one or more steps from any cell, and returns
+            `(y, state)`. Gradients flow through both states.
+
+    Raises:
+        ValueError: If `units` is not a positive whole number.
+        ValueError: If `activation` is unknown, or `use_bias` is not a boolean.
+        ValueError: If `inputs` is not a batch of sequences of known depth and one or more steps.
+        ValueError: If `mask` has another shape than documented.
+        ValueError: In decoding, if `step_shape`, `x` or `state` has another shape than documented.
+
+    Examples:
+        >>> halves = SRU(activation=None, kernel_initializer="zeros", bias_initializer="zeros")
+        >>> halves(np.array([[[2.0], [4.0]]]))[0, :, 0]
+        [1.000, 2.000]
+        >>> SRU(activation=None, kernel_initializer="ones")(np.array([[[1.0], [0.0]]]))[0, :, 0]
+        [0.46555, 0.06724]
+
+    References:
+        Lei and Zhang, 2017, "Training RNNs as Fast as CNNs", arXiv:1709.02755v1.
+    """
+
+    _has_plain_kernels = True
+
+    def __init__(
+        self,
+        units: int | None = None,
+        *,
+        activation: Any = "tanh",
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            activation,
+            use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            **kwargs,
+        )
+        self.units = None if units is None else _arguments.whole_number("units", units, minimum=1)
+        self.supports_masking = True
+        self._built_shape: Shape | None = None
+
+    def build(self, input_shape: Shape) -> None:
+        output_shape: Any = self.compute_output_shape(input_shape)
+        depth, units = input_shape[-1], output_shape[-1]
+        self._add_weights((depth, (3 if units == depth else 4) * units), output_shape)
+        self.input_spec = keras.InputSpec(ndim=3, axes={-1: depth})
+        self._built_shape = tuple(input_shape)
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        return self._run(tf.cast(inputs, self.compute_dtype), None, mask)[0]
+
+    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
+        """Returns the cell before the first step."""
+        shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
+        sizes = [_decoding.checked_batch_size(batch_size), self.compute_output_shape(shape)[-1]]
+        return tf.zeros(sizes, _tensors.wide_dtype(self.compute_dtype))
+
+    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
+        """Returns the outputs for the next steps, `x`, and the cell after them."""
+        x, mask = _decoding.steps_and_mask(self, x, mask)
+        batch, _, units = self.compute_output_shape(x.shape)
+        cell = _decoding.checked_state(state, x, [batch, units], _tensors.wide_dtype(x.dtype))
+        with _private.autocast_to(self.compute_dtype):
+            y, after = self._run(x, cell, mask)
+        _private.set_mask(y, mask)
+        return y, tf.ensure_shape(after, cell.shape)
+
+    def _run(self, x: Any, start: Any, mask: Any) -> tuple[Any, Any]:
+        shape: Any = self.compute_output_shape(x.shape)
+        x, wide = _window.zeroed(x, mask), _tensors.wide_dtype(x.dtype)
+        product = tf.cast(self._biased(x @ self.kernel), wide)
+        candidate, forget, reset, *projected = tf.split(product, product.shape[-1] // shape[-1], -1)
+        decay, drive = tf.sigmoid(forget), tf.sigmoid(-forget) * candidate
+        if mask is not None:
+            real = _window.checked_mask(mask, x)[..., None]
+            decay, drive = tf.where(real, decay, 1), tf.where(real, drive, 0)
+        if start is not None:
+            drive = tf.concat([drive[:, :1] + decay[:, :1] * start[:, None], drive[:, 1:]], 1)
+        cells = with_derived_gradient(_accumulated, _accumulated_and_backward, decay, drive)
+        cells.set_shape(shape)
+        highway = projected[0] if projected else tf.cast(x, wide)
+        active = tf.cast(self.activation(cells), wide)
+        y = tf.sigmoid(reset) * active + tf.sigmoid(-reset) * highway
+        return tf.cast(y, x.dtype), cells[:, -1]
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        if len(input_shape) != 3 or not isinstance(input_shape[2], int) or 0 in input_shape[1:]:
+            raise ValueError(
+                "`inputs` must be `[batch, time, depth]`, with a known depth and one or more "
+                f"steps. Received: inputs of shape {input_shape}"
+            )
+        return (*input_shape[:2], self.units or input_shape[2])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "units": self.units}
+
+
+def _accumulated(decay: Any, drive: Any, reverse: bool = False) -> Any:
+    """Returns `c[t] = decay[t] * c[t - 1] + drive[t]` along axis 1, from zeros."""
+    steps = [tf.transpose(x, [1, 0, 2]) for x in (decay, drive)]
+    start = tf.zeros_like(steps[0][0])
+    cells = tf.scan(lambda cell, step: step[0] * cell + step[1], steps, start, reverse=reverse)
+    return tf.transpose(cells, [1, 0, 2])
+
+
+def _accumulated_and_backward(decay: Any, drive: Any) -> tuple[Any, Backward]:
+    """The backward pass is the same recurrence in reverse, with no tape through a loop."""
+    cells = _accumulated(decay, drive)
+
+    def backward(d_cells: Any) -> Sequence[Any]:
+        next_decay = tf.pad(decay, [(0, 0), (0, 1), (0, 0)])[:, 1:]
+        d_drive = _accumulated(next_decay, d_cells, reverse=True)
+        return [d_drive * tf.pad(cells, [(0, 0), (1, 0), (0, 0)])[:, :-1], d_drive]
+
+    return cells, backward

@@ -1,0 +1,125 @@
+"""Cutout regularization."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from layers_lib import _arguments
+from layers_lib._random import next_seed
+from layers_lib.convolution import _window
+from layers_lib.regularization import _noise
+
+
+@keras.saving.register_keras_serializable(package="layers_lib")
+class Cutout(keras.layers.Layer):
+    """Fills one random box in each example, in all its channels, in training.
+
+    The box's centre `c` is uniform over the example's real positions. Along each axis, the box
+    is the `size` positions from `c - size // 2` on, less those beyond the border. Nothing is
+    rescaled. The centres are fresh for each example, at each call and on each replica. For several
+    boxes, use several layers. At inference the layer does nothing.
+
+    Args:
+        size: The side of the box, in positions: one for all spatial axes, or a tuple with one for
+            each.
+        fill_value: What the box is filled with.
+        seed: Makes the sequence of draws repeatable.
+
+    Call arguments:
+        inputs: `Float[batch *space channels]`, with 1 to 3 spatial axes. Any size may be unknown.
+        mask: `Bool[batch *space]`. A masked position is never the centre, so trailing padding does
+            not change the box. An example with no real position is left alone. Passed on.
+        training: Whether to fill a box.
+
+    Returns:
+        `Float[batch *space channels]`, in the layer's compute dtype.
+
+    Raises:
+        ValueError: If `size` is not a positive whole number, or a tuple of 1 to 3 of them.
+        ValueError: If `fill_value` is not a finite number, or `seed` is not a whole number.
+        ValueError: If `inputs` does not have 1 to 3 spatial axes, as many as a tuple `size`.
+        ValueError: If `mask` has another shape than documented.
+
+    Examples:
+        >>> real = np.array([[False, False, True, False, False]])
+        >>> Cutout(3)(np.ones((1, 5, 1)), mask=real, training=True)[0, :, 0]
+        [1.000, 0.000, 0.000, 0.000, 1.000]
+        >>> np.sum(Cutout(1)(np.ones((2, 4, 4, 3)), training=True), axis=(1, 2))
+        [[15.000, 15.000, 15.000], [15.000, 15.000, 15.000]]
+
+    References:
+        DeVries and Taylor, 2017, "Improved Regularization of Convolutional Neural Networks with
+        Cutout", arXiv:1708.04552.
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        *,
+        fill_value: float = 0.0,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.size = _window.checked_sizes("size", size)
+        self.fill_value = _arguments.real_number("fill_value", fill_value)
+        self.seed = _noise.checked_seed(seed)
+        self.seed_generator = keras.random.SeedGenerator(self.seed)
+        self.supports_masking = True
+
+    def _sides(self, input_shape: Sequence[int | None]) -> Sequence[int]:
+        rank = len(input_shape) - 2
+        sides = [self.size] * rank if isinstance(self.size, int) else self.size
+        if not 1 <= rank <= 3 or len(sides) != rank:
+            raise ValueError(
+                "`inputs` must be `[batch, *space, channels]`, with 1 to 3 spatial axes and as "
+                f"many as a tuple `size` has entries. Received: size={self.size} and inputs of "
+                f"shape {tuple(input_shape)}"
+            )
+        return sides
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        self._sides(input_shape)
+
+    def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:
+        sides, x = self._sides(inputs.shape), tf.cast(inputs, self.compute_dtype)
+        if not training:
+            return x
+        batch, *space, _ = tf.unstack(tf.shape(x))
+        real = None if mask is None else _window.checked_mask(mask, x)
+        place, inside = self._draw_places(batch, tf.reduce_prod(space), real)
+        # From the last axis back, `place` gives up one coordinate and the box gains an axis.
+        for length, side in zip(space[::-1], sides[::-1], strict=True):
+            start = place % tf.maximum(length, 1) - side // 2
+            place //= tf.maximum(length, 1)
+            offsets = tf.range(length) - start[:, None]
+            within = (offsets >= 0) & (offsets < side)
+            inside = inside[:, None] & within[(..., *[None] * (inside.shape.rank - 1))]
+        outputs = tf.where(inside[..., None], tf.constant(self.fill_value, x.dtype), x)
+        outputs.set_shape(x.shape)
+        return outputs
+
+    def _draw_places(self, batch: Any, positions: Any, real: Any) -> tuple[Any, Any]:
+        """Returns each example's centre as a row-major index, and whether it has one."""
+        draws = tf.random.stateless_uniform(
+            [batch], next_seed(self.seed_generator), 0, tf.int32.max, tf.int32
+        )
+        if real is None:
+            return draws % tf.maximum(positions, 1), tf.fill([batch], True)
+        flags = tf.reshape(tf.cast(real, tf.int32), [batch, positions])
+        counts = tf.reduce_sum(flags, 1)
+        is_earlier = tf.cumsum(flags, 1) <= (draws % tf.maximum(counts, 1))[:, None]
+        return tf.reduce_sum(tf.cast(is_earlier, tf.int32), 1), counts > 0
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "size": self.size,
+            "fill_value": self.fill_value,
+            "seed": self.seed,
+        }

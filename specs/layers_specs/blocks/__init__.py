@@ -1,0 +1,1 @@
+"""Specs of the blocks that networks are made of."""

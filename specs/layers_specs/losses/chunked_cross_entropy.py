@@ -1,0 +1,202 @@
+"""Specs of cross entropy over a large vocabulary."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from layers_specs import Array, Hard, Layer, Shape, Weight, Weights, choice, spec
+from layers_specs.losses._smoothed_targets import (
+    BAD_TARGETS,
+    TARGET_CASES,
+    constant,
+    nats,
+    some_labels,
+)
+
+_OPTIONS = {**TARGET_CASES, "chunk_size": choice(512, 3, 2, 1)}
+_BAD_OPTIONS = [*BAD_TARGETS, {"chunk_size": 0}]
+
+
+@spec(
+    cases={"vocabulary": st.integers(1, 9), "y_true": some_labels, **_OPTIONS},
+    raises={
+        "an option is out of range": _BAD_OPTIONS,
+        "do not fit together": [
+            "chunked_cross_entropy([0, 1], [[1.0]], [[1.0], [2.0]])",
+            "chunked_cross_entropy([0], [[1.0]], [[1.0, 2.0]])",
+            "chunked_cross_entropy([0], [[1.0]], [[1.0], [2.0]], bias=[1.0])",
+        ],
+        "too narrow a float": (
+            "chunked_cross_entropy(tf.zeros(1, 'bfloat16'), tf.ones((1, 2)), tf.ones((300, 2)))"
+        ),
+        "neither a word nor": [
+            {"vocabulary": 4, "ignore_class": None, "y_true": constant(label)}
+            for label in (-1, 4, 0.5)
+        ],
+    },
+    hard={"any size": Hard({"vocabulary": choice(1024, 1100), "chunk_size": 512, "depth": 2})},
+    wide_output=True,
+)
+def chunked_cross_entropy(
+    y_true: Array,
+    hidden: Array,
+    table: Array,
+    *,
+    bias: Array | None = None,
+    label_smoothing: float = 0.0,
+    ignore_class: int | None = None,
+    convention: str = "keras",
+    subtract_entropy: bool = False,
+    chunk_size: int = 512,
+) -> Array:
+    """Returns the softmax cross entropy at each position, without holding all the logits.
+
+    `loss = -sum(target * log_softmax(hidden @ table.T + bias))`
+
+    The vocabulary may have any size. It is visited in chunks, once for the loss and once more for
+    the gradient. All arithmetic, the products included, is in at least float32.
+
+    Args:
+        y_true: `Num[*positions]`. Each position's word, from 0 to `vocabulary - 1`.
+        hidden: `Float[*positions depth]`. The hidden states.
+        table: `Float[vocabulary depth]`. One row for each word, as in an embedding.
+        bias: `Float[vocabulary]`. Added to the logits. `None` means 0.
+        label_smoothing: The share of the target that is spread evenly, from 0 to 1.
+        ignore_class: A label, in range or not, whose positions get a loss and gradient of 0.
+        convention: Where that share goes: `"keras"` spreads it over all words, and `"t2t"`, as
+            Tensor2Tensor does, over all but the label.
+        subtract_entropy: Whether to subtract the target's entropy, so that the best loss is 0.
+            Tensor2Tensor does.
+        chunk_size: The number of words whose logits are held at once. It affects only memory,
+            speed and rounding.
+
+    Returns:
+        `Float[*positions]`, in nats and in at least float32.
+
+    Raises:
+        ValueError: If an option is out of range: `label_smoothing`, `ignore_class`, `convention`
+            or `chunk_size`.
+        ValueError: If the shapes of `y_true`, `hidden`, `table` and `bias` do not fit together.
+        ValueError: If `y_true` has too narrow a float dtype to tell all the words apart.
+        InvalidArgumentError: If a label in `y_true` is neither a word nor `ignore_class`. Under
+            XLA its loss is NaN.
+
+    Examples:
+        >>> table = [[2.0], [0.0], [0.0]]
+        >>> chunked_cross_entropy([0, -1], [[1.0], [1.0]], table, ignore_class=-1)
+        [0.23954, 0.00000]
+        >>> chunked_cross_entropy([0], [[1.0]], table, label_smoothing=0.1)
+        [0.37288]
+        >>> chunked_cross_entropy([0], [[1.0]], table, label_smoothing=0.1, convention="t2t")
+        [0.43954]
+
+    References:
+        Szegedy, Vanhoucke, Ioffe, Shlens and Wojna, 2016, "Rethinking the Inception Architecture
+        for Computer Vision", arXiv:1512.00567, for label smoothing.
+    """
+    options = {
+        "label_smoothing": label_smoothing,
+        "ignore_class": ignore_class,
+        "convention": convention,
+        "subtract_entropy": subtract_entropy,
+    }
+    return nats(y_true, hidden @ table.T + (0 if bias is None else bias), options)
+
+
+def _head_labels(
+    rng: np.random.Generator, shape: Shape, vocabulary_size: int, ignore_class: Any
+) -> Array:
+    return some_labels(rng, shape, vocabulary_size, ignore_class)
+
+
+@spec(
+    cases={
+        "vocabulary_size": st.integers(1, 9),
+        "use_bias": choice(False, True),
+        "labels": _head_labels,
+        **_OPTIONS,
+    },
+    raises={
+        "an option is out of range": [{"vocabulary_size": 0, "labels": None}, *_BAD_OPTIONS],
+        "is not an embedding": [
+            "CrossEntropyHead(5, embedding=keras.layers.Dense(5))",
+            "CrossEntropyHead(5, embedding=keras.layers.Embedding(6, 2))",
+            "CrossEntropyHead(5, embedding=keras.layers.Embedding(5, 2))(np.ones((1, 3)))",
+        ],
+        "`mask` does not match": (
+            "CrossEntropyHead(3)(np.ones((2, 5, 4)), np.ones((2, 5)), np.ones(5))"
+        ),
+        "neither a word nor": {"vocabulary_size": 4, "labels": constant(4)},
+    },
+    wide_output=True,
+)
+class CrossEntropyHead(Layer):
+    """Turns hidden states into a loss over a large vocabulary, or into logits.
+
+    Given `labels`, it returns their `chunked_cross_entropy` and passes its mean to `add_loss`.
+    Ignored and masked positions stay out of that mean. So make the labels an input of the model,
+    and compile it with no loss. Without `labels` it returns all the logits, for generation.
+    Like any added loss, the mean is over one batch, and `sample_weight` does not reach it.
+
+    The weights are `table` (Glorot uniform), unless it is tied, then `bias` (zeros).
+
+    Args:
+        vocabulary_size: The number of words.
+        embedding: A `keras.layers.Embedding` whose table the head uses in place of its own. The
+            two are still tied after the model is saved and loaded.
+        use_bias: Whether to add a bias to the logits.
+        label_smoothing: As in `chunked_cross_entropy`.
+        ignore_class: As in `chunked_cross_entropy`.
+        convention: As in `chunked_cross_entropy`.
+        subtract_entropy: As in `chunked_cross_entropy`.
+        chunk_size: As in `chunked_cross_entropy`.
+
+    Call arguments:
+        inputs: `Float[batch *positions depth]`. The hidden states.
+        labels: `Num[batch *positions]`. Each position's word.
+        mask: `Bool[batch *positions]`. Masked positions get a loss of 0. The mask is passed on.
+
+    Returns:
+        `Float[batch *rest]`, in at least float32: each position's nats if there are `labels`, and
+        otherwise its logits, on a last axis of `vocabulary_size`.
+
+    Raises:
+        ValueError: If an option is out of range: `vocabulary_size`, `label_smoothing`,
+            `ignore_class`, `convention` or `chunk_size`.
+        ValueError: If `embedding` is not an embedding of this vocabulary and the inputs' depth.
+        ValueError: If `mask` does not match the leading axes of `labels`.
+        InvalidArgumentError: If an entry of `labels` is neither a word nor `ignore_class`. Under
+            XLA its loss is NaN.
+
+    Examples:
+        >>> CrossEntropyHead(4)(np.zeros((1, 2, 8)), labels=np.array([[3, 0]]))
+        [[1.386, 1.386]]
+
+    References:
+        Press and Wolf, 2017, "Using the Output Embedding to Improve Language Models",
+        arXiv:1608.05859.
+    """
+
+    vocabulary_size: int
+    _: dataclasses.KW_ONLY
+    embedding: Any = None
+    use_bias: bool = False
+    label_smoothing: float = 0.0
+    ignore_class: int | None = None
+    convention: str = "keras"
+    subtract_entropy: bool = False
+    chunk_size: int = 512
+
+    def weights(self, input_shape: Shape) -> list[Weight]:
+        table = Weight("table", (self.vocabulary_size, input_shape[-1]), "glorot_uniform")
+        return [table, *([Weight("bias", table.shape[:1], "zeros")] if self.use_bias else [])]
+
+    def call(
+        self, inputs: Array, weights: Weights, mask: Array | None, labels: Array | None = None
+    ) -> Array:
+        logits = inputs @ weights["table"].T + weights.get("bias", 0)
+        if labels is None:
+            return logits
+        return np.where(True if mask is None else mask, nats(labels, logits, vars(self)), 0.0)
