@@ -3,7 +3,7 @@
 import importlib
 from pathlib import Path
 
-CONVERSIONS, CORRECTIONS = {}, {}
+CALLS, CONVERSIONS, CORRECTIONS = {}, {}, {}
 
 
 def _registering(table, functions):
@@ -13,6 +13,11 @@ def _registering(table, functions):
         return hook
 
     return register
+
+
+def calls(*functions):
+    """Marks `hook(recipe, **arguments)`, for the recordings that are not of one plain call."""
+    return _registering(CALLS, functions)
 
 
 def converts_weights(*functions):

@@ -5,7 +5,7 @@ import functools
 import re
 from pathlib import Path
 
-_DOCS = Path(__file__).parents[2] / "docs"
+_PAGE = Path(__file__).parents[2] / "docs/migration.md"
 _ROW = re.compile(r"^\| `([\w.]+)(\(.*?\))?` \| (.*?) \|(.*)\|$", re.MULTILINE)
 _BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -24,7 +24,7 @@ class Row:
 
 @functools.cache
 def text():
-    return "\n".join(path.read_text("utf-8") for path in sorted(_DOCS.glob("migration/*.md")))
+    return _PAGE.read_text("utf-8").partition("\n## TensorFlow Addons")[0]
 
 
 def rows():

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+import layers_lib as ll
 from tests.t2t import hooks, page
 
 
@@ -40,10 +41,11 @@ class Recording:
         recipe = page.recipes().get(self.function.rpartition(".")[2])
         assert recipe, f"The migration page has no recipe for {self.function}."
         convert = hooks.CONVERSIONS.get(self.function, lambda v, **_: list(v.values()))
+        call = hooks.CALLS.get(self.function, lambda recipe, **arguments: recipe(**arguments))
         with self._tape() as tape:
             values = convert(dict(self.variables), **self._arguments())
             with loading(values) as loaded:
-                outputs = recipe(**self._arguments())
+                outputs = call(recipe, **self._arguments())
             return self._results(tape, outputs, loaded)
 
     def _arguments(self):
@@ -100,11 +102,19 @@ def loading(values):
 
     Yields a list of each weight with its value. Shapes may differ only by axes of size 1.
     """
-    waiting, loaded, call = list(values), [], keras.layers.Layer.__call__
+    waiting, loaded = list(values), []
+    plain = {kind: kind.__call__ for kind in (keras.Layer, ll.Recompute)}
+
+    @contextlib.contextmanager
+    def calling(wrap):
+        with contextlib.ExitStack() as stack:
+            for kind, call in plain.items():
+                stack.enter_context(mock.patch.object(kind, "__call__", wrap(call)))
+            yield
 
     def call_loaded(layer, *args, **kwargs):
-        with mock.patch.object(keras.layers.Layer, "__call__", call):
-            call(layer, *args, **kwargs)  # Builds it.
+        with calling(lambda call: call):
+            layer(*args, **kwargs)  # Builds it.
             for weight in layer.weights:
                 if not any(weight is known for known, _ in loaded):
                     assert waiting, f"No value is left for {weight.path}."
@@ -113,8 +123,8 @@ def loading(values):
                     assert mine == theirs, f"{weight.path} is {weight.shape}, not {value.shape}."
                     loaded.append((weight, tf.reshape(value, weight.shape)))
                     weight.assign(loaded[-1][1])
-            return call(layer, *args, **kwargs)
+            return layer(*args, **kwargs)
 
-    with mock.patch.object(keras.layers.Layer, "__call__", call_loaded):
+    with calling(lambda _: call_loaded):
         yield loaded
     assert not waiting, f"The recipe has no place for {len(waiting)} of the weights."
