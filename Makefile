@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PROFILE ?= quick
 BIN := .venv/bin
 VENV := .venv/.installed
 
@@ -8,8 +9,9 @@ VENV := .venv/.installed
 conform: $(VENV)
 	$(BIN)/layers-conform $(FLAGS)
 
+# The quick checks on every spec, and all other tests. PROFILE=full runs the whole table of checks.
 test: $(VENV)
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(FLAGS)
+	CONFORMANCE_PROFILE=$(PROFILE) $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(FLAGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check .

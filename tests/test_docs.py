@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import layers_lib as ll
 from layers_conform.checks import CHECKS
 from layers_conform.session import Request, Session
 
@@ -36,12 +37,24 @@ def test_tutorial(tmp_path):
     assert " 0 failed" in (tmp_path / "report.html").read_text("utf-8")
 
 
-def test_readme_snippets(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = BLOCK.findall((ROOT / "README.md").read_text("utf-8"))
-    namespace = {}
+def run_snippets(page):
+    blocks, namespace = BLOCK.findall((ROOT / page).read_text("utf-8")), {}
     exec("\n".join(text for language, _, text in blocks if language == "python"), namespace)
-    assert namespace["model"].history.history["loss"][-1] > 0
+    return namespace
+
+
+def test_readme_snippets():
+    assert run_snippets("README.md")["model"].history.history["loss"][-1] > 0
+
+
+def test_memory_snippets():
+    assert run_snippets("docs/memory.md")["generator"].output_shape == (None, 128, 32768)
+
+
+def test_decoding_snippets():
+    namespace = run_snippets("docs/decoding.md")
+    assert len(namespace["generated"]) == 11
+    assert namespace["model"].output_shape == (None, None, None, 50)
 
 
 def test_every_check_is_documented_in_order():
@@ -60,5 +73,13 @@ def test_findings_in_keras_still_stand(flags, monkeypatch):
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=str)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    prose = BLOCK.sub("", page.read_text("utf-8"))
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readme_lists_every_public_name_and_no_other():
+    table = (ROOT / "README.md").read_text("utf-8").partition("| Family |")[2].partition("\n\n")[0]
+    listed = [name for row in table.splitlines()[2:] for name in row.split("|")[2].split(",")]
+    exported = {*ll.__all__, *ll.research.__all__} - {"research"}
+    assert sorted(name.strip(" `") for name in listed) == sorted(exported)
