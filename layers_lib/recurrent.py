@@ -10,6 +10,7 @@ from layers_lib import _arguments, _private, _tensors
 from layers_lib._gradients import Backward, with_derived_gradient
 from layers_lib.convolution import _decoding, _window
 from layers_lib.convolution._affine import Affine
+from layers_lib.convolution._templates import Template, check_stepwise
 from layers_lib.convolution._window import Shape
 
 
@@ -57,6 +58,7 @@ class SRU(Affine):
         ValueError: If `inputs` is not a batch of sequences of known depth and one or more steps.
         ValueError: If `mask` has another shape than documented.
         ValueError: In decoding, if `step_shape`, `x` or `state` has another shape than documented.
+        ValueError: In decoding, if `activation` looks at other steps.
 
     Examples:
         >>> halves = SRU(activation=None, kernel_initializer="zeros", bias_initializer="zeros")
@@ -113,6 +115,7 @@ class SRU(Affine):
     def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
         """Returns the cell before the first step."""
         shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
+        check_stepwise("activation", Template(self.activation), self.compute_output_shape(shape))
         sizes = [_decoding.checked_batch_size(batch_size), self.compute_output_shape(shape)[-1]]
         return tf.zeros(sizes, _tensors.wide_dtype(self.compute_dtype))
 

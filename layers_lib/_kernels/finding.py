@@ -46,11 +46,15 @@ class Kernel:
         shape = self.variable.shape
         return [size if i - len(shape) in self.unit_axes else 1 for i, size in enumerate(shape)]
 
+    @property
+    def used(self) -> Any:
+        """Which entries the layer uses, as an array, or `True` for all."""
+        return getattr(self.owner, "_used_entries", True)
+
     def value(self) -> Any:
         """Returns the entries that the layer uses, and zeros for the others."""
         value = tf.convert_to_tensor(self.variable)
-        used = getattr(self.owner, "_used_entries", None)
-        return value if used is None else tf.where(used, value, tf.zeros((), value.dtype))
+        return value if self.used is True else tf.where(self.used, value, tf.zeros((), value.dtype))
 
 
 def directions_of(layer: Any) -> dict[str, Any]:

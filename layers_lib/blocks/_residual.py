@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from layers_lib import _arguments, _private
@@ -24,7 +25,9 @@ class Residual(keras.layers.Layer):
     `y = x + gate * dropout(layer(norm(x)))`, or `y = norm(x + gate * dropout(layer(x)))`
 
     An attention layer, whose call takes a `query` and a `value`, attends to its own inputs unless a
-    `value` is given. The weights are `gate` if there is one, the norm's, then those of `layer`.
+    `value` is given. `build` knows of no other keywords, so if you call it yourself and they affect
+    the weights of `layer`, build that first. The weights are `gate` if there is one, the norm's,
+    then those of `layer`.
 
     Args:
         layer: Any layer that keeps the shape of its inputs.
@@ -104,27 +107,32 @@ class Residual(keras.layers.Layer):
             for part in filter(None, (self.norm_layer, layer)):
                 part.trainable = False
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.built:  # Keras tells `build` only of the first argument.
+            others = {k: v for k, v in kwargs.items() if k not in ("inputs", "mask", "training")}
+            symbolic = keras.tree.map_structure(_symbolic, others)
+            self._first_keywords = lambda: symbolic  # Hidden from Keras's tracking.
+        return super().__call__(*args, **kwargs)
+
     def build(self, input_shape: Shape) -> None:
         if self.rezero:
             self.gate = self.add_weight(name="gate", shape=(), initializer="zeros", autocast=False)
         x = keras.KerasTensor(input_shape, self.compute_dtype)
         for part in filter(None, (self.norm_layer, self.dropout)):
             part(x)
-        # A layer that needs the shapes of other arguments too is built by the first call.
-        if not self.layer.built and len(self._parameters_of("build")) == 1:
-            self.layer.build(input_shape)
+        keywords = vars(self).pop("_first_keywords", dict)()
+        if not self.layer.built:
+            _private.call_off_graph(self.layer, x, **(self._own_value(x) | keywords))
         self._built_shape = tuple(input_shape)
 
-    def _parameters_of(self, method: str) -> set[str]:
+    def _own_value(self, x: Any) -> dict[str, Any]:
         layer = self.layer.layer if isinstance(self.layer, Recompute) else self.layer
-        return set(inspect.signature(getattr(layer, method)).parameters)
+        attends = {"query", "value"} <= inspect.signature(layer.call).parameters.keys()
+        return {"value": x} if attends else {}
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False, **kwargs: Any) -> Any:
-        attends = {"query", "value"} <= self._parameters_of("call")
-
         def branch(x: Any) -> Any:
-            own = {"value": x} if attends else {}
-            return self.layer(x, training=training, **(own | kwargs))
+            return self.layer(x, training=training, **(self._own_value(x) | kwargs))
 
         return self._run(inputs, mask_of(inputs, mask), branch, training)
 
@@ -169,7 +177,7 @@ class Residual(keras.layers.Layer):
         return tuple(input_shape)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        # Traces `call`, which builds `layer` and checks what it returns.
+        # Traces `call`, which checks what `layer` returns.
         return keras.Operation.compute_output_spec(self, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
@@ -185,3 +193,9 @@ class Residual(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**config | {"layer": keras.saving.deserialize_keras_object(config["layer"])})
+
+
+def _symbolic(value: Any) -> Any:
+    if tf.is_tensor(value) or isinstance(value, np.ndarray | keras.KerasTensor):
+        return keras.KerasTensor(tuple(value.shape), keras.backend.standardize_dtype(value.dtype))
+    return value

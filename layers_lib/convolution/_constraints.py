@@ -1,10 +1,10 @@
 """The zero-mean constraint."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from layers_lib import _arguments, _tensors
@@ -13,11 +13,14 @@ from layers_lib.convolution._window import is_sequence
 
 @keras.saving.register_keras_serializable(package="layers_lib")
 class ZeroMean(keras.constraints.Constraint):
-    """A Keras constraint that subtracts a kernel's mean, so that it ignores a constant image.
+    """A Keras constraint that subtracts a kernel's mean.
 
     By default each pair of an input and an output channel has its own mean, over the taps. That
-    suits every convolution, whichever way round it keeps its last two axes. Like any constraint, it
-    is applied after each update, and not to the initial kernel.
+    suits every convolution, whichever way round it keeps its last two axes. In a `MaskedConv`, only
+    the visible taps count. Away from the borders the layer then ignores a constant image, unless it
+    is transposed with strides, where each output meets only some of the taps.
+
+    Like any constraint, it is applied after each update, and not to the initial kernel.
 
     Args:
         axis: The axis or axes to average over. `None` means all but the last two.
@@ -47,20 +50,25 @@ class ZeroMean(keras.constraints.Constraint):
                 raise ValueError(f"`axis` must name an axis, or be None. Received: axis={axis!r}")
 
     def __call__(self, kernel: Any) -> Any:
+        return self._centered(kernel, used=True)
+
+    def _centered(self, kernel: Any, used: Any) -> Any:
         kernel = _tensors.as_tensor(kernel)
         rank = kernel.shape.rank
         axes = self.axis or range(rank - 2)
         received = f"Received: axis={self.axis}, and a kernel of shape {kernel.shape}"
         if len({axis % rank for axis in axes if -rank <= axis < rank}) < len(axes):
             raise ValueError(f"`axis` must hold distinct axes of the kernel. {received}")
-        if math.prod(kernel.shape[axis] for axis in axes) == 1:
+        counts = np.broadcast_to(used, kernel.shape).sum(tuple(axes), keepdims=True)
+        if counts.max() < 2:
             raise ValueError(
                 "`axis` must span several entries, or the kernel would become all zeros. Name the "
                 "axis of the input channels, or in a separable layer use `depthwise_constraint`. "
                 f"{received}"
             )
         wide = tf.cast(kernel, _tensors.wide_dtype(kernel.dtype))
-        centered = wide - tf.reduce_mean(wide, list(axes), keepdims=True)
+        total = tf.reduce_sum(tf.where(used, wide, 0), list(axes), keepdims=True)
+        centered = wide - total / np.maximum(counts, 1)
         return tf.cast(centered, _tensors.float_dtype(kernel.dtype))
 
     def get_config(self) -> dict[str, Any]:

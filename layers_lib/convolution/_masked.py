@@ -10,6 +10,7 @@ import tensorflow as tf
 from layers_lib import _arguments
 from layers_lib.convolution import _window
 from layers_lib.convolution._affine import Affine
+from layers_lib.convolution._constraints import ZeroMean
 from layers_lib.convolution._decoding import DecodingConvolution
 from layers_lib.convolution._ops import convolve
 from layers_lib.convolution._window import Shape, Sizes, Window
@@ -140,6 +141,8 @@ class MaskedConv(Affine, DecodingConvolution):
             )
         self._add_weights((*sizes, channels, self.filters), self.compute_output_shape(input_shape))
         self._used_entries = self._visible(sizes, channels)
+        if isinstance(zero_mean := self.kernel.constraint, ZeroMean):
+            self.kernel.constraint = lambda kernel: zero_mean._centered(kernel, self._used_entries)
         self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={-1: channels})
         self._built_shape = tuple(input_shape)
 

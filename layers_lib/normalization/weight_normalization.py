@@ -128,7 +128,8 @@ class WeightNorm(KernelWrapper):
         flag = tf.convert_to_tensor(self.initialized)
         due = wanted = tf.equal(flag, 0)
         kernels, values = self._kernels(), self._values(False)
-        x, found = tf.stop_gradient(tf.cast(inputs, self.compute_dtype)), []
+        x, found = tf.cast(inputs, self.compute_dtype), []
+        x = tf.nest.map_structure(tf.stop_gradient, x, expand_composites=True)
         for index, kernel in enumerate(kernels):
             if kernel.meets_bias:
                 direction = self._read(kernel)
@@ -149,6 +150,7 @@ class WeightNorm(KernelWrapper):
 
     def _products(self, values: list[Any], index: int, x: Any, mask: Any) -> tuple[Any, Any]:
         """Returns what one kernel makes of `x`, before bias and activation, and its mask."""
+        x = tf.sparse.to_dense(x) if isinstance(x, tf.SparseTensor) else x
         if values[index].shape.rank == 2:
             return tf.tensordot(tf.cast(x, values[index].dtype), values[index], 1), mask
         layer = self._stand_in(values)

@@ -1,8 +1,10 @@
 """Dropout of a layer's smallest weights or units."""
 
+import math
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from layers_lib import _arguments
@@ -18,7 +20,8 @@ class TargetedDropout(KernelWrapper):
     The candidates are the `count = round(share * size)` smallest: of each unit's entries by their
     magnitude, or of the units by their norm. Of equal ones, the earlier is the smaller. In training
     each entry of a candidate is dropped with probability `rate`, or else divided by `1 - rate`. The
-    draw is fresh at each call and on each replica. The weights are those of `layer`.
+    draw is fresh at each call and on each replica. The entries that a `MaskedConv` hides do not
+    count. The weights are those of `layer`.
 
     Args:
         layer: A layer that `WeightNorm` takes. Its dtype policy is the wrapper's.
@@ -92,16 +95,21 @@ class TargetedDropout(KernelWrapper):
 
     def _smallest(self, kernel: Kernel, value: Any, part: float) -> Any:
         """Marks that `part` of the candidates which is smallest."""
+        value, units = tf.stop_gradient(value), math.prod(kernel.unit_shape)
         leading = list(range(len(kernel.unit_axes)))
-        by_unit = keras.ops.moveaxis(tf.stop_gradient(value), kernel.unit_axes, leading)
-        rows = tf.reshape(by_unit, [tf.TensorShape(kernel.unit_shape).num_elements(), -1])
-        by_weights = self.target == "weights"
-        sizes = tf.abs(rows) if by_weights else tf.reduce_sum(tf.square(rows), 1)
-        ranks = tf.argsort(tf.argsort(sizes, stable=True))
-        marked = ranks < round(part * round(self.share * sizes.shape[-1]))
-        if not by_weights:
-            return tf.reshape(marked, kernel.unit_shape)
-        return keras.ops.moveaxis(tf.reshape(marked, by_unit.shape), leading, kernel.unit_axes)
+        by_unit = keras.ops.moveaxis(value, kernel.unit_axes, leading)
+        rows = tf.reshape(by_unit, [units, -1])
+
+        def marked(sizes: Any, count: Any) -> Any:
+            ranks = tf.argsort(tf.argsort(sizes, stable=True))
+            return ranks < np.round(part * np.round(self.share * count)).astype(np.int32)
+
+        if self.target == "units":
+            return tf.reshape(marked(tf.reduce_sum(tf.square(rows), 1), units), kernel.unit_shape)
+        used = np.moveaxis(np.broadcast_to(kernel.used, value.shape), kernel.unit_axes, leading)
+        used = used.reshape(units, -1)
+        smallest = marked(tf.where(used, tf.abs(rows), math.inf), used.sum(1, keepdims=True))
+        return keras.ops.moveaxis(tf.reshape(smallest, by_unit.shape), leading, kernel.unit_axes)
 
     def get_config(self) -> dict[str, Any]:
         names = ("rate", "share", "target", "prune", "seed")

@@ -29,7 +29,10 @@ from layers_specs.convolution._shared import (
         "`activation` is unknown": [{"activation": "rlu"}, {"use_bias": "no"}],
         "`inputs` is not": ["SRU()(np.ones((2, 3)))", "SRU()(np.ones((2, 0, 3)))"],
         "`mask` has another shape": "SRU()(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool))",
-        "In decoding": [
+        "looks at other steps": (
+            "SRU(activation=keras.layers.Softmax(1)).initial_state(1, step_shape=[1])"
+        ),
+        "`step_shape`, `x` or `state`": [
             "SRU().initial_state(1)",
             "(u := SRU()).step(np.ones((2, 1, 3)), u.initial_state(1, step_shape=[3]))",
             "(u := SRU()).step(np.ones((1, 3)), u.initial_state(1, step_shape=[3]))",
@@ -80,6 +83,7 @@ class SRU(Decoder):
         ValueError: If `inputs` is not a batch of sequences of known depth and one or more steps.
         ValueError: If `mask` has another shape than documented.
         ValueError: In decoding, if `step_shape`, `x` or `state` has another shape than documented.
+        ValueError: In decoding, if `activation` looks at other steps.
 
     Examples:
         >>> halves = SRU(activation=None, kernel_initializer="zeros", bias_initializer="zeros")

@@ -140,3 +140,47 @@ def test_gradients_flow_through_both_states_of_an_sru():
     found, expected = (tape.gradient(y, [x, *layer.weights]) for y in (stepped, whole))
     for mine, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(mine, theirs, atol=1e-5)
+
+
+class BuiltByHand(keras.Layer):
+    """Never traced when a model is made, so only `build` can make its weights."""
+
+    def __init__(self, kind, **kwargs):
+        super().__init__(**kwargs)
+        self.kind = kind
+        self.block = ll.Residual(
+            {
+                "attention": lambda: layers.MultiHeadAttention(2, 2),
+                "recomputed": lambda: ll.Recompute(layers.MultiHeadAttention(2, 2)),
+                "lstm": lambda: layers.Bidirectional(layers.LSTM(2, return_sequences=True)),
+                "sequential": lambda: keras.Sequential([layers.Dense(4)]),
+            }[kind]()
+        )
+
+    def build(self, input_shape):
+        self.block.build(input_shape)
+
+    def call(self, x):
+        return self.block(x)
+
+    def compute_output_shape(self, input_shape):
+        return input_shape
+
+
+@pytest.mark.parametrize("kind", ["attention", "recomputed", "lstm", "sequential"])
+def test_build_makes_all_of_a_residuals_weights_so_none_is_lost_on_loading(kind, tmp_path):
+    model, x = keras.Sequential([keras.Input((3, 4)), BuiltByHand(kind)]), normal(2, 3, 4)
+    expected = model(x)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras", {"BuiltByHand": BuiltByHand})
+    np.testing.assert_array_equal(loaded(x), expected)
+
+
+def test_a_residual_takes_a_stateful_layer():
+    inputs, x = keras.Input(batch_shape=(2, 3, 4)), normal(2, 3, 4)
+    block = ll.Residual(layers.LSTM(4, stateful=True, return_sequences=True))
+    model = keras.Model(inputs, block(inputs))
+    first, second = model(x), model(x)
+    block.layer.reset_state()
+    np.testing.assert_array_equal(model(x), first)
+    assert not np.allclose(first, second)

@@ -76,6 +76,7 @@ def test_a_wide_window_is_counted_exactly_in_bfloat16():
     "make",
     [
         lambda zero: ll.Conv(2, 3, padding="valid", use_bias=False, kernel_constraint=zero),
+        lambda zero: ll.MaskedConv(3, 3, colors=3, use_bias=False, kernel_constraint=zero),
         lambda zero: layers.Conv2DTranspose(2, 3, use_bias=False, kernel_constraint=zero),
         lambda zero: layers.DepthwiseConv2D(3, use_bias=False, depthwise_constraint=zero),
         lambda zero: layers.SeparableConv2D(2, 3, use_bias=False, depthwise_constraint=zero),

@@ -75,3 +75,10 @@ def test_a_scheduled_mix_counts_its_steps_in_fit_and_resumes_from_a_file(tmp_pat
 
 def ones_dense():
     return layers.Dense(1, kernel_initializer="ones")
+
+
+def test_targeted_dropout_counts_only_the_taps_that_a_masked_convolution_sees():
+    layer = ll.research.TargetedDropout(ll.MaskedConv(3, 3, mask_type="A"), 0.5)
+    layer.build((None, 4, 4, 2))
+    visible = layer.fold().kernel.numpy().reshape(9, 2, 3)[:4]
+    np.testing.assert_array_equal((visible == 0).sum((0, 1)), [2, 2, 2])

@@ -250,3 +250,8 @@ def test_lora_is_refused_and_not_silently_left_unnormalized():
     dense.enable_lora(1)
     with pytest.raises(ValueError, match="plain floats"):
         ll.WeightNorm(dense)(normal(2, 2))
+
+
+def test_data_init_takes_sparse_features():
+    y = ll.WeightNorm(ones_dense())(tf.sparse.from_dense([[0.0, 1.0], [5.0, 0.0]]), training=True)
+    np.testing.assert_allclose(y, [[-1], [1]], rtol=1e-6)

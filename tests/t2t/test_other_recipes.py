@@ -179,7 +179,7 @@ def test_plumbing(t2t):
         lambda t2t, x: t2t.dense_relu_dense(x, 3, 2, "tanh", 0.1, [1]),
         lambda t2t, x: t2t.conv_relu_conv(t2t.sepconv_relu_sepconv(x, 2, 3), 2, 3, dropout=0.1),
         lambda t2t, x: t2t.conv_hidden_relu(x, 3, 2, (2, 1)),
-        lambda t2t, x: t2t.conv_lstm(t2t.conv_gru(t2t.sru(x), 3, 4), 3, 4),
+        lambda t2t, x: t2t.conv_lstm(t2t.conv_gru(t2t.sru(x, initial_state=x[:, 0]), 3, 4), 3, 4),
         lambda t2t, x: t2t.diagonal_conv_gru(t2t.gru_feedfwd(x, x, 4), 3, 4),
         lambda t2t, x: t2t.linear_set_layer(2, t2t.ravanbakhsh_set_layer(2, x), x[:, 0]),
         lambda t2t, x: t2t.add_timing_signal_1d(t2t.shift_right_3d(x), 2),
@@ -192,3 +192,16 @@ def test_recipes_with_weights_make_models_that_train(t2t, build):
     with tf.GradientTape() as tape:
         y = model([x], training=True)
     assert all(np.isfinite(d).all() for d in tape.gradient(y, model.trainable_weights))
+
+
+def test_arguments_that_the_original_takes_and_no_recording_has(t2t):
+    x = normal(2, 5, 3, 4)
+    np.testing.assert_array_equal(t2t.global_pool_1d(x), x.max(1))
+    np.testing.assert_array_equal(t2t.running_global_pool_1d(x), np.maximum.accumulate(x, 1))
+    np.testing.assert_array_equal(t2t.zero_add(x[:, :1], x), np.repeat(x[:, :1], 5, 1))
+    np.testing.assert_array_equal(t2t.mix(x, x[:1], 0, False), x)
+    np.testing.assert_array_equal(t2t.noam_norm(tf.constant([300, -300], tf.float16)), [1, -1])
+    assert t2t.conv_relu_conv(x[0, 0], 2, 6, 1, 1).shape == (3, 6)
+    assert t2t.conv_gru(x, (1, 1), 4, "VALID").shape == x.shape
+    named = t2t.conv_block(x, 2, [(1, 1)], normalizer_fn=lambda x, name: 0 * x + len(name))
+    np.testing.assert_array_equal(named, 16)

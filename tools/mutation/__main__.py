@@ -47,7 +47,9 @@ FAMILIES = {
         ),
         ("Conv", "ConvBlock"),
     ),
-    "shake_shake": Family(("regularization/_shake_shake.py", "_random.py"), ("ShakeShake",)),
+    "shake_shake": Family(
+        ("regularization/_shake_shake.py", "_random.py"), ("ShakeShake", "sample_discretized*")
+    ),
     "logistic": Family(
         ("losses/logistic/*.py", "losses/_weighting.py"), ("*ogistic*", "BitsPerDim")
     ),

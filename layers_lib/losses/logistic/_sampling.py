@@ -1,16 +1,14 @@
 """Sampling from a discretized logistic mixture."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from layers_lib import _arguments, _tensors
-from layers_lib._random import for_this_replica
+from layers_lib._random import open_uniform
 from layers_lib._symbolic import accepts_keras_tensors
 from layers_lib.losses.logistic._grid import place
 from layers_lib.losses.logistic._mixture import Mixture, locate, pairs_into
@@ -88,7 +86,7 @@ def sample_discretized_mix_logistic(
     parameters = tf.stop_gradient(tf.reshape(tf.cast(y_pred, dtype), [-1, size]))
 
     components = len(columns.logits)
-    uniform = _open_uniform([tf.shape(parameters)[0], components + channels], seed, dtype)
+    uniform = open_uniform([tf.shape(parameters)[0], components + channels], seed, dtype)
     for_component, for_channels = tf.split(uniform, [components, channels], axis=1)
     logits = parameters[:, :components]
     logits -= tf.reduce_max(logits, 1, keepdims=True)
@@ -126,26 +124,3 @@ def _nearest_level(mean: Any, offset: Any, top: int) -> Any:
     coarse, fine = place(start, top, mean.dtype)
     steps = tf.round((mean - coarse - fine + offset) * (top / 2))
     return rounded(tf.cast(start, mean.dtype) + steps)
-
-
-def _open_uniform(shape: Sequence[Any], seed: Any, dtype: tf.DType) -> Any:
-    """Draws from (0, 1), without the ends, where the logarithms would be infinite."""
-    uniform = tf.random.stateless_uniform(shape, _stateless_seed(seed), dtype=dtype)
-    return uniform + np.finfo(dtype.as_numpy_dtype).eps / 2
-
-
-def _stateless_seed(seed: Any) -> Any:
-    if seed is None:
-        seed = keras.random.randint([2], 0, 2**31 - 1)
-    elif isinstance(seed, keras.random.SeedGenerator):
-        seed = seed.next()
-    elif isinstance(seed, numbers.Real):
-        seed = np.int64(_arguments.whole_number("seed", seed, minimum=-(2**63), maximum=2**63 - 1))
-    pair = _tensors.as_tensor(np.array(seed) if isinstance(seed, list | tuple) else seed)
-    if not pair.dtype.is_integer or pair.shape not in ([], [2]):
-        raise ValueError(
-            "`seed` must be None, a whole number, a `keras.random.SeedGenerator` or an integer "
-            f"tensor of shape [] or [2]. Received: seed={seed!r}"
-        )
-    pair = tf.cast(pair, tf.int64)
-    return for_this_replica(pair if pair.shape.rank else tf.stack([pair, 0]))

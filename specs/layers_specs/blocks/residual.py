@@ -54,7 +54,9 @@ class Residual(Decoder):
     `y = x + gate * dropout(layer(norm(x)))`, or `y = norm(x + gate * dropout(layer(x)))`
 
     An attention layer, whose call takes a `query` and a `value`, attends to its own inputs unless a
-    `value` is given. The weights are `gate` if there is one, the norm's, then those of `layer`.
+    `value` is given. `build` knows of no other keywords, so if you call it yourself and they affect
+    the weights of `layer`, build that first. The weights are `gate` if there is one, the norm's,
+    then those of `layer`.
 
     Args:
         layer: Any layer that keeps the shape of its inputs.

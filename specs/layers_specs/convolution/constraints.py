@@ -20,11 +20,14 @@ from layers_specs import Array, spec
     },
 )
 class ZeroMean:
-    """A Keras constraint that subtracts a kernel's mean, so that it ignores a constant image.
+    """A Keras constraint that subtracts a kernel's mean.
 
     By default each pair of an input and an output channel has its own mean, over the taps. That
-    suits every convolution, whichever way round it keeps its last two axes. Like any constraint, it
-    is applied after each update, and not to the initial kernel.
+    suits every convolution, whichever way round it keeps its last two axes. In a `MaskedConv`, only
+    the visible taps count. Away from the borders the layer then ignores a constant image, unless it
+    is transposed with strides, where each output meets only some of the taps.
+
+    Like any constraint, it is applied after each update, and not to the initial kernel.
 
     Args:
         axis: The axis or axes to average over. `None` means all but the last two.

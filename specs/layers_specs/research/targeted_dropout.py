@@ -34,7 +34,8 @@ class TargetedDropout(Decoder):
     The candidates are the `count = round(share * size)` smallest: of each unit's entries by their
     magnitude, or of the units by their norm. Of equal ones, the earlier is the smaller. In training
     each entry of a candidate is dropped with probability `rate`, or else divided by `1 - rate`. The
-    draw is fresh at each call and on each replica. The weights are those of `layer`.
+    draw is fresh at each call and on each replica. The entries that a `MaskedConv` hides do not
+    count. The weights are those of `layer`.
 
     Args:
         layer: A layer that `WeightNorm` takes. Its dtype policy is the wrapper's.

@@ -64,7 +64,11 @@ def global_pool_1d(variables, inputs, pooling_type="MAX", mask=None):
 
 
 @corrects("ravanbakhsh_set_layer")
-def ravanbakhsh_set_layer(variables, inputs, mask=None, activation_fn=tf.tanh, **_):
+def ravanbakhsh_set_layer(
+    variables, inputs, mask=None, sequential=False, activation_fn=tf.tanh, **_
+):
+    if sequential:
+        return None
     kernel, bias = variables.values()
     centered = inputs - global_pool_1d({}, inputs, mask=mask)[:, None]
     return (activation_fn or tf.identity)(centered @ kernel[0, 0] + bias)

@@ -40,6 +40,12 @@ def padded_cross_entropy(
 ):
     if not tf.is_tensor(logits):
         logits = logits.a @ tf.transpose(logits.b)
+    elif logits.shape.rank == 2:
+        labels = tf.reshape(labels, [-1])
+    else:
+        sizes = np.maximum(logits.shape[:-1], labels.shape)
+        logits = tf.pad(logits, [*((0, n) for n in sizes - logits.shape[:-1]), (0, 0)])
+        labels = tf.pad(labels, [(0, n) for n in sizes - labels.shape])
     nats = smoothing_cross_entropy(
         {}, logits, labels, logits.shape[-1], 1 - label_smoothing, gaussian
     )
