@@ -103,6 +103,7 @@ class Residual(keras.layers.Layer):
         )
         self.supports_masking = True
         self._built_shape: Shape | None = None
+        self._first_keywords: Callable[[], dict[str, Any]] = dict
         if not self.trainable:  # Keras's constructor does not pass this on.
             for part in filter(None, (self.norm_layer, layer)):
                 part.trainable = False
@@ -120,7 +121,7 @@ class Residual(keras.layers.Layer):
         x = keras.KerasTensor(input_shape, self.compute_dtype)
         for part in filter(None, (self.norm_layer, self.dropout)):
             part(x)
-        keywords = vars(self).pop("_first_keywords", dict)()
+        keywords, self._first_keywords = self._first_keywords(), dict
         if not self.layer.built:
             _private.call_off_graph(self.layer, x, **(self._own_value(x) | keywords))
         self._built_shape = tuple(input_shape)
