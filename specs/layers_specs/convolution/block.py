@@ -130,6 +130,7 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
             "ConvBlock(0, kernel_sizes=[3])",
             "ConvBlock(1, kernel_sizes=[3], padding='full')",
             "ConvBlock(1, kernel_sizes=[(3, 3)], strides=(1,))",
+            "ConvBlock(1, kernel_sizes=[(3, 3)], padding=('same',))",
             "ConvBlock(1, kernel_sizes=[3, 3], padding='valid')(np.ones((1, 4, 1)))",
             "ConvBlock(1, kernel_sizes=[3], strides=2)(np.ones((1, 2, 1)), mask=np.ones((1, 2)))",
         ],

@@ -42,7 +42,8 @@ def decoding(trial: Trial) -> None:
         run(2, f"in {policy.name}", _in_chunks, policy)
     run(3, "traced for any batch and length", _traced_once, FLOAT32)
     run(2, "in a loop under XLA", _in_a_compiled_loop, FLOAT32)
-    run(2, "given part of a stride", _off_stride, FLOAT32)
+    for policy in (FLOAT32, FLOAT64):
+        run(1, f"given part of a stride, in {policy.name}", _off_stride, policy)
 
 
 class _Decoder:

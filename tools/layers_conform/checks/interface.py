@@ -178,7 +178,10 @@ def _require_refusal(trial: Trial, entry: Entry, action: Callable[[], Any]) -> N
     message = own_words(_require_raises(trial, entry.name, action))
     spec, renamed = trial.spec, trial.target.arguments
     quoted = re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", entry.clause.text)))
-    arguments = [n for n in quoted if n in spec.parameters or n in spec.doc.call_arguments]
+    methods = " ".join(clause.text for clause in spec.doc.methods.values())
+    of_methods = re.findall(r"\w+", " ".join(re.findall(r"`\w+\(([^`]*)\)`", methods)))
+    known = {*spec.parameters, *spec.doc.call_arguments, *of_methods}
+    arguments = [name for name in quoted if name in known]
     names = [renamed.get(name) or name for name in dict.fromkeys(arguments)]
     trial.require(
         not names or any(re.search(rf"\b{name}\b", message, re.IGNORECASE) for name in names),

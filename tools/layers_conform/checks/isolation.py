@@ -110,7 +110,8 @@ def _ignores_padding(trial: Trial, case: Case) -> None:
 
 
 def causality(trial: Trial) -> None:
-    trial.for_cases(5, lambda case: _examples_do_not_mix(trial, case))
+    for place in (0, -1):
+        trial.for_cases(4, lambda case, place=place: _examples_do_not_mix(trial, case, place))  # type: ignore[misc]
     if trial.spec.declared.causal:
         trial.for_cases(
             6,
@@ -119,19 +120,19 @@ def causality(trial: Trial) -> None:
         )
 
 
-def _examples_do_not_mix(trial: Trial, case: Case) -> None:
+def _examples_do_not_mix(trial: Trial, case: Case, place: int) -> None:
     first = next(iter(case.inputs), None)
     if first is None or case.values[first].ndim < 2 or (size := len(case.values[first])) < 2:
         raise Unsuitable
-    last = np.arange(size) == size - 1
+    changed = np.arange(size) == place % size
     keys = _sharing_axes(case, first, 1)
-    disturbed = _disturbed(case, keys, last, "with other values in the last example")
+    disturbed = _disturbed(case, keys, changed, f"with other values in example {place % size}")
     # Batch statistics mix examples by design. A spec's reference says where; with no spec,
     # only inference can be held to it.
     promised = None
     if case.spec.self_referential and not case.training:
         promised = [
-            np.broadcast_to(~last.reshape(-1, *[1] * (o.ndim - 1)), o.shape)
+            np.broadcast_to(~changed.reshape(-1, *[1] * (o.ndim - 1)), o.shape)
             if o.shape[:1] == (size,)
             else np.zeros(o.shape, bool)
             for o in evaluate_checked(case).outputs

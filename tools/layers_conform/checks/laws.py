@@ -217,5 +217,7 @@ class _Training:
             values["the output"] = tf.gather(values["the output"], [2, 0, 2])
         if (mask := keras_mask(values["the output"])) is not None:
             values["the output's mask"] = mask
+        if (mask := keras_mask(inputs)) is not None:
+            values["the mask left on the inputs"] = mask
         losses = [loss for block in self._blocks for loss in block.losses]
         return values | {f"added loss {index}": loss for index, loss in enumerate(losses)}

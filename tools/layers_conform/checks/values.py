@@ -1,6 +1,7 @@
 """Checks of values: on ordinary inputs, on hard ones, in each precision and in each mode."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -80,13 +81,23 @@ def weights(trial: Trial) -> None:
         random = [
             w.name for w in declared if hasattr(_initializer(w), "seed") and math.prod(w.shape)
         ]
-        starts = [variables[name].numpy().tobytes() for name in random]
-        trial.require(len(set(starts)) == len(starts), f"Some of {random} start with equal values.")
+        for pair in itertools.combinations(random, 2):
+            repeats = _same_draws(*(variables[name].numpy().ravel() for name in pair))
+            trial.require(not repeats, f"{list(pair)} start with equal values, up to their scale.")
 
     trial.for_cases(16 if trial.thorough else 8, body)
     for what, each in ranks.items():  # One weight is too small a sample, so cases are pooled.
         gap = gap_from_uniform(np.concatenate(each))
         trial.within(f"The initial {what} has another distribution.", gap.size, gap.bound)
+
+
+def _same_draws(first: Array, second: Array) -> bool:
+    """One seed gives weights of any shape and scale the same leading draws."""
+    count = min(first.size, second.size)
+    if count < 4:
+        return np.array_equal(first, second)
+    first, second = (x[:count] / largest(x[:count]) for x in (first, second))
+    return np.allclose(first, second, rtol=0, atol=1e-5)
 
 
 def _ranks(weight: Weight, values: Array) -> Array:

@@ -114,7 +114,10 @@ class EmbeddingBlock(Block):
 
 
 class UpdatingBlock(Block):
-    """Assigns to a trainable weight and then reads it, as spectral norm does. One is frozen."""
+    """Assigns to a trainable weight, as spectral norm does, then reads it, also in `tf.cond`.
+
+    One of its weights is frozen.
+    """
 
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
@@ -122,7 +125,9 @@ class UpdatingBlock(Block):
 
     def call(self, inputs: Any) -> Any:
         self.kernel.assign(self.kernel / tf.norm(self.kernel) * 2)
-        return self.transform(inputs)
+        is_given = tf.reduce_sum(inputs**2) >= 0
+        corner = tf.cond(is_given, lambda: self.kernel[0, 0], lambda: tf.zeros(()))
+        return self.transform(inputs) + corner
 
 
 class ArgumentsBlock(Block):
