@@ -87,7 +87,7 @@ class Decoder(Layer):
 
 def per_axis(value: Any, rank: int) -> tuple[Any, ...]:
     """Returns a whole number or a lower-case name for each axis."""
-    values = value if isinstance(value, list | tuple) else (value,) * rank
+    values = value if np.ndim(value) else (value,) * rank
     return tuple(v.lower() if isinstance(v, str) else int(v) for v in values)
 
 

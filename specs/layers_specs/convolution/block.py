@@ -111,6 +111,8 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
             "ConvBlock(8, kernel_sizes=[3], padding='causal', norm='group')",
             "ConvBlock(2, kernel_sizes=[3], padding=('same', 'causal'), norm='Instance')",
             "ConvBlock(2, kernel_sizes=[3], padding='causal', norm=GroupNorm(1))",
+            "ConvBlock(2, kernel_sizes=[3], padding='causal', norm=keras.layers.Reshape((5, 2)))"
+            "(np.ones((1, 5, 2)))",
             "ConvBlock(2, kernel_sizes=[3], padding='causal', norm=LayerNorm(axis=(1, 2)))"
             "(np.ones((1, 4, 2)))",
             "ConvBlock(2, kernel_sizes=[3], padding=('same', 'causal'), norm=LayerNorm(axis=2))"

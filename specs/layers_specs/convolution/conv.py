@@ -197,7 +197,7 @@ class Conv(Decoder):
         [1.000, 2.000, 4.000, 6.000, 8.000, 10.000]
         >>> Conv(1, 2, strides=2, padding="causal", kernel_initializer="ones")(steps)[0, :, 0]
         [1.000, 5.000, 9.000]
-        >>> Conv(1, 2, kernel_initializer="ones")(np.ones((1, 2, 2, 1)))[0, :, :, 0]
+        >>> Conv(1, np.array([2, 2]), kernel_initializer="ones")(np.ones((1, 2, 2, 1)))[0, :, :, 0]
         [[4.000, 2.000], [2.000, 1.000]]
         >>> conv = Conv(1, 2, strides=2, padding="causal", kernel_initializer="ones")
         >>> first, state = conv.step(steps[:, :2], conv.initial_state(1, step_shape=[1]))
