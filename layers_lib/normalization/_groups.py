@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from layers_lib import _blockwise, _gradients, _private
+from layers_lib import _blockwise, _gradients
 from layers_lib.normalization._standardize import inverse_deviation
 
 _FEWEST_COMPILED_ELEMENTS = 2**19
@@ -37,15 +37,16 @@ def standardize_groups(x: Any, gamma: Any, beta: Any, epsilon: float, mask: Any 
 def _plain(x: Any, gamma: Any, beta: Any, *, epsilon: float, mask: Any) -> Any:
     flat = _flattened(x)
     if mask is None:
-        centered, inverse = _statistics(flat, gamma.shape, epsilon)
+        shifted, mean, inverse = _statistics(flat, gamma.shape, epsilon)
+        centered = shifted - mean
     else:
         real = _flattened(mask & tf.ones_like(x[..., :1], tf.bool))
         centered, inverse = _masked_statistics(flat, gamma.shape, epsilon, real)
-    return _shaped_like(x, _scaled(centered, inverse, gamma, beta))
+    return _shaped_like(x, centered * (inverse * tf.reshape(gamma, [-1])) + tf.reshape(beta, [-1]))
 
 
 def _tuned(x: Any, gamma: Any, beta: Any, *, epsilon: float) -> tuple[Any, _gradients.Backward]:
-    """Keeps only the centered input and a number a channel for the backward pass."""
+    """Keeps only the shifted input and two numbers a channel for the backward pass."""
     y, *saved = _run(_forward, _flattened(x), gamma, beta, tf.constant(epsilon, x.dtype))
 
     def backward(dy: Any) -> Sequence[Any]:
@@ -65,31 +66,34 @@ def _run(function: Callable[..., Any], *tensors: Any) -> Any:
 
 
 def _forward(x: Any, gamma: Any, beta: Any, epsilon: Any) -> Sequence[Any]:
-    centered, inverse = _statistics(x, gamma.shape, epsilon)
-    return _scaled(centered, inverse, gamma, beta), centered, inverse
+    """Folds the small `mean` into the per-channel terms, which saves a pass over the input."""
+    shifted, mean, inverse = _statistics(x, gamma.shape, epsilon)
+    scale = inverse * tf.reshape(gamma, [-1])
+    return shifted * scale + (tf.reshape(beta, [-1]) - mean * scale), shifted, mean, inverse
 
 
-def _backward(dy: Any, centered: Any, inverse: Any, gamma: Any) -> Sequence[Any]:
-    d_beta, d_gamma = _summed(dy), _summed(dy * centered) * inverse
+def _backward(dy: Any, shifted: Any, mean: Any, inverse: Any, gamma: Any) -> Sequence[Any]:
+    d_beta = _summed(dy)
+    d_gamma = (_summed(dy * shifted) - mean * d_beta) * inverse
     scale, count = tf.reshape(gamma, [-1]), _positions(dy)
-    offset = _pooled(d_beta * scale, gamma.shape) / count * inverse
     slope = _pooled(d_gamma * scale, gamma.shape) / count * inverse * inverse
-    dx = dy * (scale * inverse) - (centered * slope + offset)
+    offset = _pooled(d_beta * scale, gamma.shape) / count * inverse - mean * slope
+    dx = dy * (scale * inverse) - (shifted * slope + offset)
     return dx, tf.reduce_sum(d_gamma, [0, 1]), tf.reduce_sum(d_beta, [0, 1])
 
 
 def _statistics(x: Any, layout: Any, epsilon: Any) -> Sequence[Any]:
-    """Returns `x - mean` and `1 / deviation`. `layout` is the shape of `gamma`."""
+    """Returns `x - pivot`, its mean and `1 / deviation`. `layout` is the shape of `gamma`."""
     count = _positions(x)
     # Near a large mean, differences from a nearby pivot are exact and the mean itself is not.
     shifted = x - tf.stop_gradient(_pooled(_reduced(x[:, :1]), layout, tf.reduce_max))
-    centered = shifted - _pooled(_reduced(shifted), layout) / count
-    variance = _pooled(_reduced(tf.square(centered)), layout) / count
-    return centered, inverse_deviation(variance, epsilon)
+    mean = _pooled(_reduced(shifted), layout) / count
+    variance = _pooled(_reduced(tf.math.squared_difference(shifted, mean)), layout) / count
+    return shifted, mean, inverse_deviation(variance, epsilon)
 
 
 def _masked_statistics(x: Any, layout: Any, epsilon: float, real: Any) -> Sequence[Any]:
-    """As `_statistics`. It selects and never multiplies, since padding may hold NaN."""
+    """Returns `x - mean` and `1 / deviation`. It selects, since padding may hold NaN."""
     count, zero = _reduced(tf.cast(real, x.dtype)), tf.zeros((), x.dtype)
     largest = tf.reduce_max(tf.where(real, x, tf.constant(-math.inf, x.dtype)), 1, keepdims=True)
     shifted = tf.where(real, x - tf.stop_gradient(_pooled(largest, layout, tf.reduce_max)), zero)
@@ -98,10 +102,6 @@ def _masked_statistics(x: Any, layout: Any, epsilon: float, real: Any) -> Sequen
     variance = _pooled(_reduced(tf.square(centered)), layout) / tf.maximum(count, 1)
     # With `epsilon=0`, an example that is all padding would put NaN in the weights' gradients.
     return centered, inverse_deviation(tf.where(count > 0, variance, zero + 1), epsilon)
-
-
-def _scaled(centered: Any, inverse: Any, gamma: Any, beta: Any) -> Any:
-    return centered * (inverse * tf.reshape(gamma, [-1])) + tf.reshape(beta, [-1])
 
 
 def _pooled(values: Any, layout: Any, reduce: Callable[..., Any] = tf.reduce_mean) -> Any:
@@ -118,9 +118,7 @@ def _reduced(x: Any) -> Any:
 
 
 def _summed(x: Any) -> Any:
-    """`_reduced` as a product: faster in a CPU's own kernels, but too rough for a variance."""
-    if _private.in_xla_context():
-        return _reduced(x)
+    """`_reduced` as a product: faster on a CPU, but too rough for a variance."""
     return tf.ones([tf.shape(x)[0], 1, tf.shape(x)[1]], x.dtype) @ x
 
 

@@ -283,6 +283,7 @@ class BitsPerDim(Metric):
         "less than 1": [
             "mix_logistic_parameter_count(0, 3)",
             "mix_logistic_parameter_count(10, 1.5)",
+            "mix_logistic_parameter_count(10, 0)",
         ]
     },
 )
