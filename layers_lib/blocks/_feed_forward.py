@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from layers_lib import _arguments, _private
 from layers_lib.blocks._parts import Block, size_keeping_padding
+from layers_lib.blocks._stepper import Stepper
 from layers_lib.convolution import Conv, _decoding, _window
 from layers_lib.convolution._templates import Template, check_stepwise
 from layers_lib.convolution._window import Shape, Sizes
@@ -156,7 +157,7 @@ class FeedForward(Block):
     def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, tuple[Any, ...]]:
         """Returns the outputs for the next steps, `x`, and the state after them."""
         x, mask = _decoding.steps_and_mask(self, x, mask)
-        stepper = _decoding.Stepper(state, len(self._convolutions()), mask)
+        stepper = Stepper(state, len(self._convolutions()), mask)
         y = self._run(x, stepper, training=False)
         _private.set_mask(y, mask)
         return y, stepper.after

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from layers_lib import _private, _tensors
 from layers_lib.blocks._parts import Block, size_keeping_padding
+from layers_lib.blocks._stepper import Stepper
 from layers_lib.convolution import _decoding, _window
 from layers_lib.convolution._window import Padding, Shape, Sizes
 
@@ -136,7 +137,7 @@ class GatedResidualBlock(Block):
         _decoding.require_built(self)
         if mask is None:
             mask = _private.get_mask(keras.tree.flatten(x)[0])
-        stepper = _decoding.Stepper(state, 2, mask)
+        stepper = Stepper(state, 2, mask)
         y = self._run(x, stepper, training=False)
         _private.set_mask(y, mask)
         return y, stepper.after

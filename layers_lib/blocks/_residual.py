@@ -11,6 +11,7 @@ import tensorflow as tf
 from layers_lib import _arguments, _private
 from layers_lib._tensors import as_tensor
 from layers_lib._wrapping import mask_of, require_decoder, with_mask
+from layers_lib.blocks._stepper import Stepper
 from layers_lib.convolution import _decoding
 from layers_lib.convolution._templates import Template, check_stepwise
 from layers_lib.convolution._window import Shape
@@ -170,7 +171,7 @@ class Residual(keras.layers.Layer):
         require_decoder("`layer`", self.layer)
         _decoding.require_built(self)
         mask = mask_of(x, mask)
-        stepper = _decoding.Stepper([state], 1, mask)
+        stepper = Stepper([state], 1, mask)
         y = self._run(x, mask, lambda steps: stepper(self.layer, steps), training=False)
         return y, stepper.after[0]
 

@@ -71,6 +71,8 @@ def _same_interface(trial: Trial, wrap: Callable[[Any], Any]) -> None:
 def _same_files(trial: Trial, wrap: Callable[[Any], Any]) -> None:
     def model(around: Callable[[Any], Any]) -> Any:
         blocks = probes.Block(trial.seed), keras.layers.Dense(2), keras.layers.Dense(2)
+        blocks[0]._private_part = keras.layers.Dense(1)  # Keras saves these too.
+        blocks[0]._private_part.build(_SHAPE)
         return keras.Sequential([keras.Input(batch_shape=_SHAPE), *map(around, blocks)])
 
     rng = np.random.default_rng(trial.seed)

@@ -99,6 +99,7 @@ class LazyBlock(Block):
     def build(self, input_shape: Any) -> None:
         self.kernel = self.add_weight((input_shape[-1],) * 2, "zeros", name="kernel")
         self.kernel.assign(self.kernel + self.initializer()(self.kernel.shape))
+        self.kernel.assign(self.kernel + 0.1)  # It must see the first assignment.
 
 
 class EmbeddingBlock(Block):
