@@ -22,6 +22,11 @@ def mask_of(tensor: Any, mask: Any) -> Any:
     return keras.tree.map_structure(_private.get_mask, tensor) if mask is None else mask
 
 
+def first_mask(masks: Any) -> Any:
+    """Returns the mask of a layer's first input, given that or a list with each input's."""
+    return masks[0] if isinstance(masks, list | tuple) else masks
+
+
 def unlinked(tensor: Any) -> Any:
     """Returns a `KerasTensor` like `tensor`, with its mask, that no layer has produced yet."""
     if tensor is None:
@@ -29,6 +34,11 @@ def unlinked(tensor: Any) -> Any:
     fresh = keras.KerasTensor(tensor.shape, tensor.dtype, tensor.sparse, tensor.ragged)
     _private.set_mask(fresh, _private.get_mask(tensor))
     return fresh
+
+
+def require_built(layer: Any) -> None:
+    if not layer.built:
+        raise ValueError(f"Layer {layer.name!r} is not built. Get `state` from `initial_state`.")
 
 
 def require_decoder(what: str, layer: Any) -> None:

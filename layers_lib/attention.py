@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from layers_lib import _arguments, _tensors
 from layers_lib._wrapping import mask_of
-from layers_lib.convolution._window import checked_mask
+from layers_lib.convolution._window import checked_mask, zeroed
 from layers_lib.normalization import layer_norm
 
 
@@ -94,7 +94,7 @@ class AdditiveAttention(keras.layers.Layer):
         batch, queries, _ = self.compute_output_shape([tuple(x.shape) for x in inputs])
         masks = _masks_of(inputs, mask_of(inputs, mask))
         query, value, *own_key = (
-            _zeroed(tf.cast(x, self.compute_dtype), real)
+            zeroed(tf.cast(x, self.compute_dtype), real)
             for x, real in zip(inputs, masks, strict=True)
         )
         q = self._projected(query, self.query_kernel, self.query_gamma, self.bias)
@@ -155,11 +155,6 @@ def _masks_of(inputs: Sequence[Any], mask: Any) -> list[Any]:
         )
     masks = [*mask, *[None] * (len(inputs) - len(mask))]
     return [None if m is None else checked_mask(m, x) for m, x in zip(masks, inputs, strict=True)]
-
-
-def _zeroed(x: Any, real: Any) -> Any:
-    """Not a product with the mask: padding may hold NaN."""
-    return x if real is None else tf.where(tf.expand_dims(real, -1), x, tf.zeros((), x.dtype))
 
 
 def _checked_attention_mask(mask: Any, full: tuple[int | None, ...]) -> Any:

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from layers_lib import _arguments, _private, _tensors
+from layers_lib._wrapping import first_mask
 from layers_lib.convolution._affine import Affine
 from layers_lib.convolution._window import checked_mask
 
@@ -116,7 +117,7 @@ class DiffusionConv(Affine):
         return self.activation(self._biased(y))
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        mask = previous_mask[0] if isinstance(previous_mask, list | tuple) else previous_mask
+        mask = first_mask(previous_mask)
         return None if mask is None else checked_mask(mask, inputs[0])
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:

@@ -10,7 +10,7 @@ from layers_lib import _private
 from layers_lib._kernels import finding
 from layers_lib._kernels.finding import Kernel
 from layers_lib._tensors import wide_dtype
-from layers_lib._wrapping import require_decoder, unlinked, with_mask
+from layers_lib._wrapping import require_built, require_decoder, unlinked, with_mask
 
 
 class KernelWrapper(keras.layers.Layer):
@@ -81,8 +81,7 @@ class KernelWrapper(keras.layers.Layer):
     def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
         """Returns the outputs for the next steps, `x`, and the state after them."""
         require_decoder("`layer`", self.layer)
-        if not self.built:
-            raise ValueError(f"Layer {self.name!r} is not built. Get `state` from `initial_state`.")
+        require_built(self)
         y, state = self._stand_in(self._values(False)).step(x, state, mask=mask)
         return y, state
 

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from layers_lib import _private, _tensors
+from layers_lib._wrapping import first_mask, require_built
 from layers_lib.blocks._parts import Block, size_keeping_padding
 from layers_lib.blocks._stepper import Stepper
 from layers_lib.convolution import _decoding, _window
@@ -134,7 +135,7 @@ class GatedResidualBlock(Block):
 
     def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, tuple[Any, ...]]:
         """Returns the outputs for the next rows, `x`, and the state after them."""
-        _decoding.require_built(self)
+        require_built(self)
         if mask is None:
             mask = _private.get_mask(keras.tree.flatten(x)[0])
         stepper = Stepper(state, 2, mask)
@@ -143,7 +144,7 @@ class GatedResidualBlock(Block):
         return y, stepper.after
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return previous_mask[0] if isinstance(previous_mask, list | tuple) else previous_mask
+        return first_mask(previous_mask)
 
     def compute_output_shape(self, input_shape: Any) -> Shape:
         return _by_role(input_shape)["x"]

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from layers_lib import _arguments, _private
 from layers_lib._tensors import as_tensor
-from layers_lib._wrapping import mask_of, require_decoder, with_mask
+from layers_lib._wrapping import mask_of, require_built, require_decoder, with_mask
 from layers_lib.blocks._stepper import Stepper
 from layers_lib.convolution import _decoding
 from layers_lib.convolution._templates import Template, check_stepwise
@@ -169,7 +169,7 @@ class Residual(keras.layers.Layer):
     def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
         """Returns the outputs for the next steps, `x`, and the state after them."""
         require_decoder("`layer`", self.layer)
-        _decoding.require_built(self)
+        require_built(self)
         mask = mask_of(x, mask)
         stepper = Stepper([state], 1, mask)
         y = self._run(x, mask, lambda steps: stepper(self.layer, steps), training=False)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from layers_lib import _arguments, _private
 from layers_lib._tensors import as_tensor
+from layers_lib._wrapping import require_built
 from layers_lib.convolution import _window
 from layers_lib.convolution._templates import Template, check_stepwise
 from layers_lib.convolution._window import Shape, Window
@@ -51,11 +52,6 @@ def checked_batch_size(batch_size: Any) -> Any:
     if tf.is_tensor(batch_size):
         return batch_size
     return _arguments.whole_number("batch_size", batch_size, minimum=0)
-
-
-def require_built(layer: Any) -> None:
-    if not layer.built:
-        raise ValueError(f"Layer {layer.name!r} is not built. Get `state` from `initial_state`.")
 
 
 def sequence_shape(layer: Any, built_shape: Shape | None, step_shape: Any) -> Shape:

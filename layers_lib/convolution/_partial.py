@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from layers_lib import _arguments, _tensors
+from layers_lib._wrapping import first_mask
 from layers_lib.convolution import _window
 from layers_lib.convolution._affine import Affine
 from layers_lib.convolution._ops import convolve
@@ -132,7 +133,7 @@ class PartialConv(Affine):
         windows = self._windows(shapes)
         x, known = tf.cast(inputs[0], self.compute_dtype), tf.cast(inputs[1], tf.bool)
         known = known if known.shape.rank == x.shape.rank else known[..., None]
-        if (real := _first(mask)) is not None:
+        if (real := first_mask(mask)) is not None:
             known &= _window.checked_mask(real, x)[..., None]
 
         # Counts are exact in float32, and not in 16 bits.
@@ -150,7 +151,7 @@ class PartialConv(Affine):
         return outputs
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        if (real := _first(previous_mask)) is None:
+        if (real := first_mask(previous_mask)) is None:
             return None
         windows = self._windows([tuple(tensor.shape) for tensor in inputs])
         return (_window.output_mask(_window.checked_mask(real, inputs[0]), windows),) * 2
@@ -162,10 +163,6 @@ class PartialConv(Affine):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "filters": self.filters, **dict(self._geometry())}
-
-
-def _first(masks: Any) -> Any:
-    return masks[0] if isinstance(masks, list | tuple) else masks
 
 
 def _is_image_and_holes(shapes: Any) -> bool:
