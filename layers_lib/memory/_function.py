@@ -1,6 +1,7 @@
 """Recomputation of a function."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -88,4 +89,6 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
             )
         return call_recomputed(_private.converted_like_caller(fn), *args, **kwargs)
 
+    if not inspect.isroutine(fn):
+        del recomputed.__wrapped__  # AutoGraph would look there for source code, and warn.
     return recomputed

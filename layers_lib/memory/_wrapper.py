@@ -36,9 +36,9 @@ class Recompute(keras.Layer):
     limits. It gives the same values and the same gradients as the layer alone. State is updated
     once. Every call argument goes to the layer, and its outputs and their masks come back.
 
-    The wrapper takes the layer's place, name and attributes, and `.layer` is the layer itself.
-    Weights move both ways between a wrapped and an unwrapped model, through `set_weights` and
-    `.weights.h5` files. Setting an attribute sets the layer's. To use the layer twice in one
+    The wrapper takes the layer's place, name and public attributes, and `.layer` is the layer
+    itself. Weights move both ways between a wrapped and an unwrapped model, through `set_weights`
+    and `.weights.h5` files. Setting an attribute sets the layer's. To use the layer twice in one
     model, share the wrapper or give it a `name` of its own.
 
     Args:

@@ -2,6 +2,7 @@
 
 import plain_layers
 import pytest
+import tensorflow as tf
 from wrong_layers import MISTAKES
 
 from layers_conform import conformance_test
@@ -36,3 +37,16 @@ def test_every_check_catches_a_mistake():
 def test_check_catches_what_comparing_values_misses(judge, check):
     mistakes = [(spec, target) for target, spec, catcher, _ in MISTAKES if catcher == check]
     assert any(judge(s, "reference", t, profile="quick").status == "passed" for s, t in mistakes)
+
+
+@pytest.mark.parametrize(
+    ("part", "fault", "saying"),
+    [
+        ("_private.erase_from_tapes", lambda serials: None, "activations are still held"),
+        ("memory._recording.after", lambda _, xs: [*map(tf.identity, xs)], "Under XLA: It needs"),
+    ],
+)
+def test_right_gradients_that_save_no_memory_are_caught(judge, monkeypatch, part, fault, saying):
+    monkeypatch.setattr(f"layers_lib.{part}", fault)
+    monkeypatch.setattr("layers_conform.checks.laws._COMPILERS", {})  # Only to save time.
+    assert saying in judge("recompute_grad", "laws").message

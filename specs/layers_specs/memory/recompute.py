@@ -72,6 +72,7 @@ _CHANGED = [
     laws=LAWS
     | {
         "seeds, masks and `training`": ("masks", "inherited_training"),
+        "no activations": "keeps_no_activations",
         "of any order": "second_order",
         "`add_loss` and tensors": ("losses", "closures"),
         "spectral norm": "weight_updates",
@@ -153,6 +154,7 @@ with tf.GradientTape():
             *("losses", "closures", "sparse_gradients", "weight_updates", "second_order"),
             *("unbuilt", "inherited_training", "mixed_precision", "replicas", "nesting"),
         ),
+        "without keeping its activations": "keeps_no_activations",
         "takes the layer's place": "stands_in",
         "Every call argument": ("any_arguments", "masks"),
     },
@@ -173,9 +175,9 @@ class Recompute(Layer):
     limits. It gives the same values and the same gradients as the layer alone. State is updated
     once. Every call argument goes to the layer, and its outputs and their masks come back.
 
-    The wrapper takes the layer's place, name and attributes, and `.layer` is the layer itself.
-    Weights move both ways between a wrapped and an unwrapped model, through `set_weights` and
-    `.weights.h5` files. Setting an attribute sets the layer's. To use the layer twice in one
+    The wrapper takes the layer's place, name and public attributes, and `.layer` is the layer
+    itself. Weights move both ways between a wrapped and an unwrapped model, through `set_weights`
+    and `.weights.h5` files. Setting an attribute sets the layer's. To use the layer twice in one
     model, share the wrapper or give it a `name` of its own.
 
     Args:

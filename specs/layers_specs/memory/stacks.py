@@ -14,7 +14,11 @@ from layers_specs.memory._shared import BLOCKS, LAWS
 
 @spec(
     cases={"blocks": st.lists(BLOCKS, min_size=1, max_size=4)},
-    laws=LAWS | {"within the limits": ("losses", "inherited_training")},
+    laws=LAWS
+    | {
+        "within the limits": ("losses", "inherited_training"),
+        "to recompute": "keeps_no_activations",
+    },
     probes=lambda block: {"blocks": [block() for _ in range(5)]},
     raises={
         "not a list of layers": ["RecomputeStack([])", "RecomputeStack([abs])"],
@@ -110,7 +114,11 @@ class RecomputeStack(Decoder):
         "blocks": st.lists(st.tuples(BLOCKS, BLOCKS), min_size=1, max_size=2),
         "channels": choice(4, 2, 6),
     },
-    laws=LAWS | {"Up to the rounding": ("losses", "inherited_training")},
+    laws=LAWS
+    | {
+        "Up to the rounding": ("losses", "inherited_training"),
+        "Only the last outputs": "keeps_no_activations",
+    },
     probes=lambda block: {"blocks": [(block(), block()) for _ in range(2)]},
     raises={
         "not a list of pairs": ["ReversibleStack([])", "ReversibleStack([LayerNorm()])"],

@@ -383,3 +383,14 @@ def test_fit(case):
     assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer) == ("loss" in case)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_a_recomputed_layer_in_a_graph_gives_no_autograph_warning(monkeypatch):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
+    recomputed = ll.recompute_grad(keras.layers.Activation("tanh"))
+
+    @tf.function
+    def step(x):
+        return recomputed(x)
+
+    np.testing.assert_allclose(step(tf.ones((1, 2))), np.tanh([[1, 1]]), rtol=1e-6)

@@ -37,6 +37,9 @@ def masks(trial: Trial) -> None:
             agree(trial, case, gradients=True)
         _ignores_masked_values(trial, case)
         _ignores_padding(trial, case)
+        if "mask" not in case.rules:  # Padding may also come first, as it does in prompts.
+            leading = case.mapped(lambda mask: np.flip(mask, min(1, mask.ndim - 1)), "mask")
+            _ignores_masked_values(trial, leading)
 
     rules = {MASK_KIND: choice("padding", "holes")}
     trial.for_cases(8, body, rules=rules, where=lambda case: case.mask is not None)

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from layers_conform.cases.precision import largest
 from layers_conform.checks.replicas import mirrored_strategy
+from layers_conform.checks.retention import around_probes, keeps_no_activations
 from layers_conform.checks.standing_in import stands_in
 from layers_conform.running import probes
 from layers_conform.running.environment import global_policy
@@ -37,6 +38,7 @@ _BLOCKS: dict[str, type[probes.Block]] = {
     "any_arguments": probes.ArgumentsBlock,
 }
 _COMPARISONS = ("same_values", "same_gradients", "state_updated_once")
+_APART = {"stands_in": stands_in, "keeps_no_activations": keeps_no_activations}
 
 
 @dataclasses.dataclass
@@ -51,10 +53,7 @@ class _Record:
 def laws(trial: Trial) -> None:
     """The basic laws hold in every mode. Each other law is a situation in which they hold too."""
     clauses = {law: trial.spec.doc.quoted(words) for words, law in trial.spec.laws()}
-    situations = [law for law in clauses if law not in (*_COMPARISONS, "recomputes", "stands_in")]
-    if trial.thorough and "stands_in" in clauses:
-        trial.clause = clauses["stands_in"]
-        stands_in(trial)
+    situations = [law for law in clauses if law not in (*_COMPARISONS, "recomputes", *_APART)]
     runs = [("", words) for words in _COMPILERS]
     if trial.thorough:
         runs += [(law, words) for law in situations for words in list(_COMPILERS)[:2]]
@@ -79,6 +78,10 @@ def laws(trial: Trial) -> None:
             if "recomputes" in clauses and words != _TAPE_OUTSIDE:  # It traces both passes at once.
                 trial.clause = clauses["recomputes"]
                 trial.require(actual.calls_in_backward_pass, "No block runs a second time.")
+    for law, holds in _APART.items():
+        if trial.thorough and law in clauses:
+            trial.clause = clauses[law]
+            holds(trial)
 
 
 class _Parent(keras.Layer):
@@ -115,15 +118,7 @@ class _Training:
         return self._around(self._new_block)
 
     def _around(self, new_block: Callable[[], Any]) -> Any:
-        spec = self._trial.spec
-        assert spec.declared.probes is not None
-        arguments = spec.declared.probes(new_block)
-        if self._wrapped:
-            return self._trial.target(**arguments)
-        plain = spec.definition(**arguments)
-        if spec.kind == "function":
-            return plain
-        return lambda inputs, **kwargs: plain.compose(inputs, keras.ops, **kwargs)
+        return around_probes(self._trial, new_block, wrapped=self._wrapped)
 
     def run(self, mode: str) -> _Record:
         situation, compiler = self._situation, _COMPILERS.get(mode, lambda step: step)

@@ -1,5 +1,6 @@
 """The law that a wrapper stands in for its one block: in a model, in files and as an object."""
 
+import inspect
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,15 +16,21 @@ _SHAPE = (None, 4, 6)
 
 
 def stands_in(trial: Trial) -> None:
+    arguments = trial.spec.declared.probes
+    assert arguments is not None
+
     def wrap(block: Any) -> Any:
-        assert trial.spec.declared.probes is not None
-        return trial.target(**trial.spec.declared.probes(lambda: block))
+        return trial.target(**arguments(lambda: block))
 
     trial.case = "a block with weights of its own and sublayers, wrapped and plain"
     trial.cases += 1
     _same_attributes(trial, wrap)
     _same_interface(trial, wrap)
     _same_files(trial, wrap)
+    if inspect.isclass(kind := trial.target.implementation) and not trial.target.arguments:
+        subclass = type("Subclass", (kind,), {})
+        made = subclass(**arguments(lambda: probes.Block(trial.seed)))
+        trial.require(isinstance(made, subclass), f"A subclass makes a {type(made).__name__}.")
 
 
 def _same_attributes(trial: Trial, wrap: Callable[[Any], Any]) -> None:
@@ -39,6 +46,10 @@ def _same_attributes(trial: Trial, wrap: Callable[[Any], Any]) -> None:
     require_same("name", "trainable", "dtype_policy", "supports_masking", "dense", "seed")
     trial.require(not block.trainable, "Wrapping unfroze the block.")
     trial.require(not hasattr(wrapper, "absent"), "The wrapper has an attribute of any name.")
+    block._private_note = 1
+    trial.require(not hasattr(wrapper, "_private_note"), "It has the block's private attributes.")
+    wrapper._own_note = 1
+    trial.require(not hasattr(block, "_own_note"), "Its private attributes go to the block.")
     for holder, values in [
         (wrapper, {"trainable": True, "seed": 1, "dtype_policy": "float64"}),
         (block, {"trainable": False, "seed": 2, "dtype_policy": "float32"}),
@@ -51,6 +62,9 @@ def _same_attributes(trial: Trial, wrap: Callable[[Any], Any]) -> None:
 
 
 def _same_interface(trial: Trial, wrap: Callable[[Any], Any]) -> None:
+    called = wrap(probes.Block(trial.seed))
+    called(np.ones((2, *_SHAPE[1:]), "float32"))
+    trial.require(called.built, "A call leaves the wrapper unbuilt.")
     block = probes.MaskedBlock(trial.seed)
     wrapper = wrap(block)
     wrapper.build(_SHAPE)

@@ -1,10 +1,13 @@
 """Blocks for higher-order specs to wrap. Each has something that wrappers get wrong."""
 
 import types
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+_WIDENING = 32
 
 
 class Block(keras.Layer):
@@ -149,3 +152,28 @@ class ArgumentsBlock(Block):
             "integer": tf.argmax(inputs, -1),
             "none": absent,
         }
+
+
+class WideBlock(keras.Layer):
+    """Its activations are far larger than its inputs and its weights."""
+
+    def __init__(self, seed: int, on_activation: Callable[[Any], None]) -> None:
+        super().__init__(name=f"probe_{seed}")
+        self.on_activation = on_activation
+        self.dropout = keras.layers.Dropout(0.4, seed=seed)
+
+    def build(self, input_shape: Any) -> None:
+        depth = input_shape[-1]
+        self.inner = self.add_weight((_WIDENING * depth,) * 2, name="inner")
+        self.outer = self.add_weight((_WIDENING * depth, depth), name="outer")
+
+    def call(self, inputs: Any) -> Any:
+        # The first has no weight behind it, so only its inputs can tell its two runs apart.
+        first = tf.tanh(tf.tile(inputs, [1, _WIDENING]))
+        second = self.dropout(tf.tanh(first @ self.inner))
+        self.on_activation(first)
+        self.on_activation(second)
+        return second @ self.outer
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
