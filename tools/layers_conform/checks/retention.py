@@ -12,7 +12,7 @@ from layers_conform.trial import Trial
 
 _SHAPE = (4096, 4)
 _FEWEST_BLOCKS = 8
-_LARGEST_SHARE = 0.4
+_LARGEST_SHARE = 0.3  # Recomputing one block of eight at a time needs about 0.2.
 
 
 def keeps_no_activations(trial: Trial) -> None:
