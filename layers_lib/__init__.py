@@ -8,6 +8,7 @@ from layers_lib.attention import AdditiveAttention
 from layers_lib.blocks import FeedForward, GatedResidualBlock, Residual
 from layers_lib.convolution import Conv, ConvBlock, MaskedConv, PartialConv, Pool, ZeroMean
 from layers_lib.graph import DiffusionConv
+from layers_lib.insight import GradientMonitor, TunerCallback, find_nonfinite, tensor_health
 from layers_lib.losses.chunked_cross_entropy import chunked_cross_entropy
 from layers_lib.losses.cross_entropy import CrossEntropyLoss, cross_entropy
 from layers_lib.losses.cross_entropy_head import CrossEntropyHead
@@ -50,6 +51,7 @@ __all__ = [
     "FeedForward",
     "GatedResidualBlock",
     "GlobalPool",
+    "GradientMonitor",
     "GroupNorm",
     "InstanceNorm",
     "LayerNorm",
@@ -62,11 +64,13 @@ __all__ = [
     "ReversibleStack",
     "ShakeDrop",
     "ShakeShake",
+    "TunerCallback",
     "WeightNorm",
     "ZeroMean",
     "chunked_cross_entropy",
     "cross_entropy",
     "discretized_mix_logistic_loss",
+    "find_nonfinite",
     "gaussian_kl_divergence",
     "layer_norm",
     "mix_logistic_parameter_count",
@@ -76,5 +80,6 @@ __all__ = [
     "sample_categorical",
     "sample_discretized_mix_logistic",
     "shift",
+    "tensor_health",
     "timing_signal",
 ]

@@ -58,6 +58,12 @@ def call_off_graph(layer: Any, *args: Any, **kwargs: Any) -> Any:
     return outputs
 
 
+def copy_of_lambda(layer: Any, name: str) -> Any:
+    """Copies a `Lambda` layer. Its config would be refused as unsafe, and lose its globals."""
+    options = layer._output_shape, layer.mask, layer.arguments
+    return keras.layers.Lambda(layer.function, *options, name=name, dtype=layer.dtype_policy)
+
+
 def is_saving_or_loading() -> bool:
     """Whether Keras is keeping track of shared layers, as it does only for `.keras` files."""
     return global_state.get_global_attribute("shared_objects/id_to_obj_map") is not None
@@ -169,6 +175,15 @@ def build_for_call(layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> N
 def saved_kind(layer: Any) -> str:
     """Returns the kind of object that Keras's weight files take `layer` for."""
     return str(layer._obj_type())
+
+
+def parts(layer: Any) -> list[Any]:
+    """Returns `layer`, every layer within it, and the bare ops of their functional graphs."""
+    found = {}
+    for each in layer._flatten_layers():
+        graph = functional_graph(each)
+        found |= {id(part): part for part in (each, *(graph.operations if graph else ()))}
+    return list(found.values())
 
 
 def functional_graph(model: Any) -> Any:

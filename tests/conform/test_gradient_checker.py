@@ -4,26 +4,12 @@ import numpy as np
 import plain_layers
 import pytest
 import tensorflow as tf
+from two_layer_network import GRADIENTS, NETWORK
 
 from layers_conform.cases import derivatives
 from layers_conform.cases.drawing import cases
 from layers_conform.cases.search import Search
 from layers_conform.reading.catalogue import load_specs
-
-NETWORK = {
-    "x": [[2.0250376117435733, 18.7039690333509], [25.755929376845543, 35.32123856353882]],
-    "w1": [[-0.6815056734344778, -0.547995469029023], [0.18205115397801463, -0.5903723633735871]],
-    "b1": [0.0, 0.0],
-    "w2": [[-0.4856882029022902], [-0.3768385359240648]],
-    "b2": [0.0],
-    "t": [[0.0], [1.0]],
-}
-GRADIENTS = {
-    "w1": [[-0.02488145, -0.01930516], [-0.22981392, -0.17830934]],
-    "b1": [-0.01228691, -0.00953324],
-    "w2": [[0.05122842], [-0.30742091]],
-    "b2": [0.02529793],
-}
 
 
 @pytest.mark.parametrize("name", GRADIENTS)

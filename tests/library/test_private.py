@@ -229,3 +229,17 @@ def test_a_call_off_the_graph_leaves_no_node():
     assert _private.call_off_graph(dense, x).shape == (None, 2)
     y = dense(x)
     assert dense.output is y
+
+
+def test_a_lambda_is_copied_whole():
+    layer = layers.Lambda(lambda x, by: x * by, (3,), arguments={"by": 2.0}, dtype="float64")
+    copy = _private.copy_of_lambda(layer, "copy")
+    assert (copy.name, copy.compute_output_shape((5, 1))) == ("copy", (5, 3))
+    np.testing.assert_array_equal(copy(np.ones(1)).numpy(), np.array([2.0]), strict=True)
+
+
+def test_parts_include_nested_layers_and_bare_ops():
+    x, dense = keras.Input([2]), layers.Dense(1)
+    model = keras.Sequential([keras.Model(x, keras.ops.sqrt(dense(x)))])
+    parts = _private.parts(model)
+    assert model in parts and dense in parts and "Sqrt" in [type(p).__name__ for p in parts]

@@ -1,0 +1,139 @@
+"""Logs the gradients of training to TensorBoard."""
+
+import collections
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from layers_lib import _private
+from layers_lib.insight import _frequency
+from layers_lib.insight._capture import Capture
+from layers_lib.insight._events import GradientWriter
+
+
+class GradientMonitor(keras.callbacks.Callback):
+    """A callback that writes the gradients of a stock `fit` to TensorBoard.
+
+    For each variable it writes the histogram `gradients/NAME` and the scalar `gradient_norm/NAME`,
+    where `NAME` is the variable's path. `global_gradient_norm` is the norm of all together. They are
+    the gradients that the real training step gives `model.optimizer`, with XLA on or off: without
+    loss scaling, before clipping and accumulation, and summed over replicas. A sparse gradient
+    counts as the dense one. A histogram holds the finite entries, and the norms show any others.
+
+    It changes no training result, and leaves the model as it found it, even after an error. It
+    holds one copy of the gradients on each device. It needs the extra `tensorboard`, and without
+    it the constructor raises `ImportError`. A `fit` takes one monitor.
+
+    Args:
+        log_dir: The directory for the event files.
+        update_freq: `"epoch"` logs the first step of each epoch, under the epoch's index, from 0.
+            A number logs every so many steps, under the count of steps, which starts from the
+            optimizer's. With `steps_per_execution`, the last step of that execution stands in.
+
+    Methods:
+        log: `log(gradients, variables, step)` writes the same for a custom loop, whenever it is
+            called: eagerly, or in a `tf.function` without XLA. It leaves out a gradient of `None`,
+            and undoes no loss scaling. It sums over replicas inside `strategy.run`, and inside
+            `strategy.scope()` when given what that returned.
+
+    Raises:
+        ValueError: If `log_dir` is not a path.
+        ValueError: If `update_freq` is neither `"epoch"` nor a positive whole number.
+    """
+
+    def __init__(
+        self, log_dir: str | os.PathLike[str], *, update_freq: int | str = "epoch"
+    ) -> None:
+        super().__init__()
+        if not isinstance(log_dir, str | os.PathLike) or not os.fspath(log_dir):
+            raise ValueError(f"`log_dir` must be a directory's path. Received: log_dir={log_dir!r}")
+        self.log_dir = os.path.expanduser(log_dir)
+        self.update_freq = _frequency.checked(update_freq)
+        self._writer = GradientWriter(self.log_dir)
+        self._capture: Capture | None = None
+        self._epoch = self._steps = 0
+
+    def log(self, gradients: Sequence[Any], variables: Sequence[Any], step: Any) -> None:
+        """Writes the gradients of a custom loop's `step`. The class's docstring has the details."""
+        gradients, variables = list(gradients), list(variables)
+        if len(gradients) != len(variables):
+            raise ValueError(
+                "`gradients` must have an entry for each of `variables`. Received: "
+                f"{len(gradients)} gradients and {len(variables)} variables"
+            )
+        if _private.in_xla_context():
+            raise ValueError(
+                "XLA cannot write files. Return `gradients` from the compiled function, and call "
+                "`log` outside it."
+            )
+        named = zip(_names(variables), gradients, strict=True)
+        self._writer.write({name: _summed(g) for name, g in named if g is not None}, step)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._writer.open()  # A bad directory fails before any training.
+        # Another `fit` reuses the trace, unless the model was compiled again.
+        if self._capture is None or self._capture.stock_function is not self.model.train_function:
+            self._capture = Capture(self.model)
+        self._steps = int(self.model.optimizer.iterations.numpy())
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        model, capture = self.model, self._capture
+        assert capture is not None
+        if getattr(model.train_function, "monitor", self) is not self:
+            model.train_function = capture.stock_function
+            raise ValueError("Give `fit` one `GradientMonitor`, not several.")
+        count = _frequency.last_batch(self, batch + model.steps_per_execution - 1) - batch + 1
+        after = self._steps + count
+        by_epoch = self.update_freq == "epoch"
+        is_due = _frequency.passes_a_multiple(self._steps, after, self.update_freq)
+        is_due |= by_epoch and batch == 0
+
+        def this_step_only(iterator: Any) -> Any:
+            model.train_function = capture.stock_function  # So even an error leaves no trace.
+            step_logs = capture.run(iterator, keep=is_due)
+            self._steps = after
+            if is_due:
+                self._log_kept(capture, self._epoch if by_epoch else after)
+            return step_logs
+
+        this_step_only.monitor = self  # type: ignore[attr-defined]
+        model.train_function = this_step_only
+
+    def _log_kept(self, capture: Capture, step: int) -> None:
+        gradients, variables = capture.kept()
+        if not variables:
+            raise ValueError(
+                "`GradientMonitor` saw no gradients, since this model's `train_step` gives none to "
+                "`model.optimizer`. Call the monitor's `log` with them instead."
+            )
+        self.log(gradients, variables, step)
+
+
+def _names(variables: Sequence[Any]) -> list[str]:
+    """Each variable's path. One that an earlier variable has too gets a number."""
+    uses: collections.Counter[str] = collections.Counter()
+    names = []
+    for variable in variables:
+        name = getattr(variable, "path", None) or variable.name.removesuffix(":0")
+        uses[name] += 1
+        names.append(name if uses[name] == 1 else f"{name}/{uses[name]}")
+    return names
+
+
+def _summed(gradient: Any) -> Any:
+    """Returns the dense sum over replicas, inside `strategy.run` or of what it returned."""
+    if isinstance(gradient, tf.distribute.DistributedValues):
+        if not tf.distribute.has_strategy():
+            raise ValueError(
+                "`gradients` are those of several replicas. Call `log` inside `strategy.scope()`."
+            )
+        gradient = tf.distribute.get_strategy().reduce("sum", gradient, axis=None)
+    replicas, dense = tf.distribute.get_replica_context(), tf.convert_to_tensor(gradient)
+    several = replicas is not None and replicas.num_replicas_in_sync > 1
+    return replicas.all_reduce("sum", dense) if several else dense

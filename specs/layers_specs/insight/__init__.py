@@ -1,0 +1,1 @@
+"""Specs of the tools that see inside training."""
