@@ -9,8 +9,13 @@ from typing import Any
 
 import keras
 import numpy as np
+from absl import flags
 
 from layers_lib.examples._program import ExampleError
+
+DATA_DIR = flags.DEFINE_string(
+    "data_dir", None, "Holds the four IDX files. By default Debian's copy, else Keras's download."
+)
 
 CLASSES = 10
 DEBIAN_DIR = Path("/usr/share/datasets/fashion-mnist")
@@ -45,14 +50,6 @@ def load(data_dir: str | None) -> tuple[Split, Split, Split]:
         train, test = _download()
     held_out = math.ceil(len(train) / _VALIDATION_SHARE)
     return train[:-held_out], train[-held_out:], test
-
-
-def checksum(*splits: Split) -> str:
-    """Identifies the data, wherever it was read from."""
-    value = 0
-    for split in splits:
-        value = zlib.crc32(split.labels.tobytes(), zlib.crc32(split.images.tobytes(), value))
-    return f"{value:08x}"
 
 
 def _download() -> tuple[Split, Split]:

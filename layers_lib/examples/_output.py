@@ -16,15 +16,14 @@ METRICS = "metrics.json"
 
 
 @contextlib.contextmanager
-def claim(directory: str, settings: Mapping[str, Any], results: Sequence[str]) -> Iterator[Path]:
-    """Holds `directory` for the run that `settings` identify, unless it belongs to another.
+def claim(path: Path, settings: Mapping[str, Any], results: Sequence[str]) -> Iterator[None]:
+    """Holds `path` for the run that `settings` identify, unless it belongs to another.
 
     Args:
-        directory: Created if it is missing.
+        path: A directory, created if it is missing.
         settings: Everything that decides the result, as JSON values.
         results: The names of the files that the run will write, besides this module's own.
     """
-    path = Path(directory).expanduser()
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -39,7 +38,7 @@ def claim(directory: str, settings: Mapping[str, Any], results: Sequence[str]) -
                         f"{path / name} would be overwritten. Choose another --output_dir."
                     )
             write_json(path / SETTINGS, settings)
-        yield path
+        yield
 
 
 def _check_same_run(path: Path, settings: Mapping[str, Any]) -> None:

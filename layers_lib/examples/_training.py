@@ -12,46 +12,59 @@ from typing import Any
 import keras
 import numpy as np
 
-from layers_lib.examples import _output
+from layers_lib.examples import _distribution, _output, _program
 from layers_lib.examples._program import ExampleError
 
 History = list[dict[str, float]]
 
 
-def train(
-    model: Any,
-    directory: Path,
-    draw_epoch: Callable[[np.random.Generator], tuple[Any, Any]],
-    *,
-    validation: tuple[Any, Any],
-    epochs: int,
-    batch_size: int,
-    seed: int,
-) -> History:
-    """Trains a compiled model from its last checkpoint, and returns each epoch's metrics.
+def optimizer(examples: int, weight_decay: float) -> Any:
+    """Returns AdamW, with a warm-up and a cosine decay over all the epochs of `examples` each."""
+    steps = _program.EPOCHS.value * math.ceil(examples / _program.BATCH_SIZE.value)
+    warmup = steps // 8
+    schedule = keras.optimizers.schedules.CosineDecay(
+        0.0, steps - warmup, warmup_target=_program.LEARNING_RATE.value, warmup_steps=warmup
+    )
+    return keras.optimizers.AdamW(schedule, weight_decay=weight_decay)
 
-    `draw_epoch` returns one epoch's inputs and targets, shuffled and augmented with the generator
-    that it is given, which depends only on the seed and the epoch.
+
+def train(
+    strategy: Any,
+    directory: Path,
+    compiled_model: Callable[[], Any],
+    draw_epoch: Callable[[np.random.Generator], Any],
+    validation: Any,
+) -> tuple[Any, History]:
+    """Trains from the last checkpoint, and returns the model and each epoch's metrics.
+
+    Args:
+        strategy: Where to train. The model that is returned belongs to none.
+        directory: Holds the checkpoint, which only the chief writes.
+        compiled_model: Builds and compiles a new model.
+        draw_epoch: Returns one epoch's inputs and targets, shuffled and augmented with the
+            generator that it is given, which depends only on the seed and the epoch.
+        validation: The inputs and targets to score after each epoch.
     """
-    model.optimizer.build(model.trainable_variables)
+    epochs, seed = _program.EPOCHS.value, _program.SEED.value
+    keras.utils.set_random_seed(seed)
+    with strategy.scope():
+        model = compiled_model()
+        model.optimizer.build(model.trainable_variables)
+    loop = _distribution.Loop(strategy, model, _program.BATCH_SIZE.value)
+    print(f"Training {model.count_params():,} weights.", flush=True)
     # Keras's own weight files leave out the state of the layers' seed generators.
     variables = [*model.variables, *model.optimizer.variables]
     checkpoint = directory / _output.CHECKPOINT
     history = _restore(checkpoint, variables) if checkpoint.exists() else []
+    if not _distribution.workers_agree(strategy, len(history)):
+        raise ExampleError(f"The workers see different {checkpoint}. Give them a shared directory.")
     if history:
         print(f"Resuming after epoch {len(history)} of {epochs}.", flush=True)
     for epoch in range(len(history) + 1, epochs + 1):
-        start = time.monotonic()
-        progress = _Progress(f"Epoch {epoch}/{epochs}")
-        logs = model.fit(
-            *draw_epoch(np.random.default_rng([seed, epoch])),
-            batch_size=batch_size,
-            shuffle=False,
-            validation_data=validation,
-            callbacks=[progress],
-            verbose=0,
-        ).history
-        metrics = {name: float(value) for name, (value,) in logs.items()}
+        start, progress = time.monotonic(), _Progress(f"Epoch {epoch}/{epochs}")
+        with strategy.scope():
+            metrics = loop.train(draw_epoch(np.random.default_rng([seed, epoch])), progress.on_step)
+            metrics |= {f"val_{name}": value for name, value in loop.evaluate(validation).items()}
         if not all(map(math.isfinite, metrics.values())):
             raise ExampleError(
                 f"Training diverged in epoch {epoch}. Try a lower learning rate, in another "
@@ -59,9 +72,15 @@ def train(
             )
         seconds = time.monotonic() - start
         history.append({**metrics, "seconds": seconds})
-        _save(checkpoint, variables, history)
+        if _distribution.is_chief(strategy):
+            _save(checkpoint, variables, history)
         progress.show(f"{seconds:.0f} s", metrics, final=True)
-    return history
+    if _program.STRATEGY.value == "default":
+        return model, history
+    # Scoring or saving a distributed model would need every worker.
+    plain = compiled_model()
+    plain.set_weights(model.get_weights())
+    return plain, history
 
 
 def _save(path: Path, variables: Sequence[Any], history: History) -> None:
@@ -82,42 +101,23 @@ def _restore(path: Path, variables: Sequence[Any]) -> History:
     return history
 
 
-class _Progress(keras.callbacks.Callback):
+class _Progress:
     """Rewrites one line on a terminal, and adds an occasional line to a log."""
 
     def __init__(self, title: str) -> None:
-        super().__init__()
         self._title = title
         self._terminal = sys.stdout.isatty()
         self._shown_at = time.monotonic()
 
-    def on_train_batch_end(self, batch: int, logs: Mapping[str, float]) -> None:
+    def on_step(self, number: int, steps: int, logs: Mapping[str, float]) -> None:
         if time.monotonic() - self._shown_at > (0.2 if self._terminal else 15):
-            self.show(f"step {batch + 1}/{self.params['steps']}", logs)
+            self.show(f"step {number}/{steps}", logs)
 
     def show(self, status: str, metrics: Mapping[str, float], *, final: bool = False) -> None:
-        values = (f"{name} {value:.4f}" for name, value in metrics.items())
+        values = (f"{name} {float(value):.4f}" for name, value in metrics.items())
         line = "  ".join([self._title, status, *values])
         if self._terminal:
             print(f"\r{line}\033[K", end="\n" if final else "", flush=True)
         else:
             print(line, flush=True)
         self._shown_at = time.monotonic()
-
-
-def plot_curves(path: Path, history: History) -> None:
-    """Draws each metric against the epoch, for training and validation."""
-    from matplotlib.figure import Figure  # Optional: `_program.run` has checked that it is there.
-
-    names = [name for name in history[0] if f"val_{name}" in history[0]]
-    figure = Figure(figsize=(4.5 * len(names), 3.5), layout="constrained")
-    epochs = range(1, len(history) + 1)
-    for column, name in enumerate(names, start=1):
-        axes = figure.add_subplot(1, len(names), column, xlabel="epoch", ylabel=name)
-        for label, key in (("training", name), ("validation", f"val_{name}")):
-            axes.plot(epochs, [row[key] for row in history], marker="o", label=label)
-        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-        axes.grid(alpha=0.3)
-        axes.legend()
-    with _output.atomically(path) as partial:
-        figure.savefig(partial, dpi=120)

@@ -5,7 +5,7 @@
 Writes model.keras, curves.png and metrics.json. Run the same command again to resume.
 """
 
-import math
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +14,11 @@ import numpy as np
 from absl import flags
 
 import layers_lib as ll
-from layers_lib.examples import _fashion_mnist, _output, _program, _training
+from layers_lib.examples import _fashion_mnist, _program, _run, _training
 from layers_lib.examples._fashion_mnist import CLASSES, Array, Split
 
-DATA_DIR = flags.DEFINE_string(
-    "data_dir", None, "Holds the four IDX files. By default Debian's copy, else Keras's download."
-)
-EPOCHS = flags.DEFINE_integer("epochs", 10, "Passes over the training images.", lower_bound=1)
-BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "Images in a step.", lower_bound=1)
-LEARNING_RATE = flags.DEFINE_float("learning_rate", 4e-3, "The peak of the schedule.")
-WIDTH = flags.DEFINE_integer("width", 48, "Channels in the first block.", lower_bound=1)
-TRAIN_EXAMPLES = flags.DEFINE_integer(
-    "train_examples", None, "Trains on at most this many images, for a quick run.", lower_bound=1
-)
-flags.register_validator(LEARNING_RATE, lambda x: 0 < x < math.inf, "must be a positive number")
 flags.adopt_module_key_flags(_program)
-
-MODEL, CURVES = "model.keras", "curves.png"
+flags.adopt_module_key_flags(_fashion_mnist)
 
 
 def batch_norm() -> Any:
@@ -59,16 +47,14 @@ def build_model(width: int) -> Any:
     return keras.Model(images, logits, name="shake_shake")
 
 
-def compile_model(model: Any, steps: int, learning_rate: float) -> None:
-    warmup = steps // 8
-    schedule = keras.optimizers.schedules.CosineDecay(
-        0.0, steps - warmup, warmup_target=learning_rate, warmup_steps=warmup
-    )
+def compiled_model(examples: int) -> Any:
+    model = build_model(_program.WIDTH.value)
     model.compile(
-        keras.optimizers.AdamW(schedule, weight_decay=0.1),
+        _training.optimizer(examples, weight_decay=0.1),
         keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1),
         metrics=["accuracy"],
     )
+    return model
 
 
 def one_hot(split: Split) -> tuple[Array, Array]:
@@ -84,51 +70,33 @@ def augmented(split: Split, rng: np.random.Generator) -> Split:
     return Split(crops[order, top, left, ..., None], split.labels[order])
 
 
-def train_and_test(directory: Path, train: Split, validation: Split, test: Split) -> None:
-    keras.utils.set_random_seed(_program.SEED.value)
-    model = build_model(WIDTH.value)
-    steps = EPOCHS.value * math.ceil(len(train) / BATCH_SIZE.value)
-    compile_model(model, steps, LEARNING_RATE.value)
-    print(f"Training {model.count_params():,} weights on {len(train):,} images.", flush=True)
-    history = _training.train(
-        model,
-        directory,
-        lambda rng: one_hot(augmented(train, rng)),
-        validation=one_hot(validation),
-        epochs=EPOCHS.value,
-        batch_size=BATCH_SIZE.value,
-        seed=_program.SEED.value,
-    )
-    predictions = model.predict(test.images, batch_size=BATCH_SIZE.value, verbose=0).argmax(-1)
-    with _output.atomically(directory / MODEL) as path:
-        model.save(path)
-    _training.plot_curves(directory / CURVES, history)
-    metrics = {
-        "test_accuracy": float(np.mean(predictions == test.labels)),
+def score(test: Split, model: Any, history: _training.History, _: Path) -> dict[str, Any]:
+    logits = model.predict(test.images, batch_size=_program.BATCH_SIZE.value, verbose=0)
+    return {
+        "test_accuracy": float(np.mean(logits.argmax(-1) == test.labels)),
         "test_examples": len(test),
         "validation_accuracy": history[-1]["val_accuracy"],
-        "training_seconds": sum(epoch["seconds"] for epoch in history),
-        "history": history,
     }
-    _output.write_json(directory / _output.METRICS, metrics)  # Last: it marks the run as finished.
 
 
 def main() -> None:
-    train, validation, test = _fashion_mnist.load(DATA_DIR.value)
-    deciding = (_program.SEED, EPOCHS, BATCH_SIZE, LEARNING_RATE, WIDTH, TRAIN_EXAMPLES)
-    settings = {
-        "example": "shake_shake",
-        "data": _fashion_mnist.checksum(train, validation, test),
-        **{f"--{flag.name}": flag.value for flag in deciding},
-    }
-    with _output.claim(_program.OUTPUT_DIR.value, settings, [MODEL, CURVES]) as directory:
-        if all((directory / name).exists() for name in (_output.METRICS, MODEL, CURVES)):
-            print("This run has already finished.")
-        else:
-            train_and_test(directory, train[: TRAIN_EXAMPLES.value], validation, test)
-        accuracy = _output.read_json(directory / _output.METRICS)["test_accuracy"]
-    print(f"Test accuracy: {accuracy:.4f} on {len(test):,} images. Results are in {directory}.")
+    splits = train, validation, test = _fashion_mnist.load(_fashion_mnist.DATA_DIR.value)
+    train = train[: _program.TRAIN_EXAMPLES.value]
+    experiment = _run.Experiment(
+        "shake_shake",
+        data=[array for split in splits for array in (split.images, split.labels)],
+        compiled_model=lambda: compiled_model(len(train)),
+        draw_epoch=lambda rng: one_hot(augmented(train, rng)),
+        validation=one_hot(validation),
+        finish=functools.partial(score, test),
+        summary="Test accuracy: {test_accuracy:.4f} on {test_examples:,} images.",
+    )
+    _run.carry_out(experiment)
+
+
+def run() -> None:
+    _program.run(main, epochs=10, batch_size=128, learning_rate=4e-3, width=48)
 
 
 if __name__ == "__main__":
-    _program.run(main)
+    run()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from absl.testing import flagsaver
 
-from layers_lib.examples import _fashion_mnist, _output, _program, shake_shake
+from layers_lib.examples import _fashion_mnist, _output, shake_shake
 
 TINY = ["--width=2", "--epochs=3", "--batch_size=16"]
 
@@ -47,7 +47,7 @@ def run_example(*arguments):
     with pytest.MonkeyPatch.context() as patch, flagsaver.flagsaver():
         patch.setattr(sys, "argv", ["shake_shake", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
-            _program.run(shake_shake.main)
+            shake_shake.run()
     return stop.value.code or 0
 
 

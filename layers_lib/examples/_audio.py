@@ -1,0 +1,66 @@
+"""Reads a folder of WAV files, writes one, and gives the size that a model must beat."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layers_lib.examples import _files, _output
+from layers_lib.examples._program import ExampleError
+
+Array = np.ndarray[Any, Any]
+
+DEBIAN_DIR = Path("/usr/share/asterisk/sounds/en_US_f_Allison")
+
+
+def load(folder: str | None, rate: int) -> list[Array]:
+    """Returns three splits of 16-bit samples. No file is in two, unless there are under three."""
+    if folder is None and not DEBIAN_DIR.is_dir():
+        raise ExampleError(
+            "Give a folder of WAV files with --audio, or run "
+            "`sudo apt-get install asterisk-core-sounds-en-wav`."
+        )
+    paths = _files.find("audio", DEBIAN_DIR if folder is None else folder, [".wav"], "WAV files")
+    clips = [clip for clip in (read(path, rate) for path in paths) if len(clip)]
+    if 0 < len(clips) < 3:
+        clips = np.array_split(np.concatenate(clips), 20)
+    return [np.concatenate(part) for part in _files.split(clips, "WAV files that are not empty")]
+
+
+def read(path: Path, rate: int) -> Array:
+    """Returns any WAV file as 16-bit mono at `rate`. One that is so already is unchanged."""
+    import soundfile
+    from scipy import signal
+
+    try:
+        channels, own_rate = soundfile.read(path, always_2d=True)
+    except soundfile.SoundFileError as error:
+        raise ExampleError(f"Cannot read {path} as audio ({error}). Remove it.") from error
+    if not np.isfinite(channels).all():
+        raise ExampleError(f"{path} has samples that are not finite. Remove it.")
+    samples, common = channels.mean(1), math.gcd(rate, own_rate)
+    samples /= max(np.abs(samples).max(initial=0), 1)  # A float file may exceed full scale.
+    if len(samples):
+        samples = signal.resample_poly(samples, rate // common, own_rate // common)
+    return np.clip(np.round(samples * 32768), -32768, 32767).astype(np.int16)
+
+
+def write(path: Path, samples: Array, rate: int) -> None:
+    import soundfile
+
+    with _output.atomically(path) as partial:
+        soundfile.write(partial, samples.astype(np.int16), rate)
+
+
+def flac_bits_per_sample(samples: Array, rate: int) -> float:
+    """The size of one FLAC stream of all the samples, at the best of its nine levels."""
+    import soundfile
+
+    def size(level: int) -> int:
+        file = io.BytesIO()
+        soundfile.write(file, samples, rate, format="FLAC", compression_level=level / 8)
+        return len(file.getvalue())
+
+    return 8 * min(map(size, range(9))) / len(samples)
