@@ -209,7 +209,6 @@ class ConvBlock(keras.layers.Layer):
         x = keras.KerasTensor(input_shape, self.compute_dtype)
         for layer in self.layers:
             x = layer(x)
-        self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={-1: input_shape[-1]})
         self._built_shape = tuple(input_shape)
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from layers_lib._private import set_mask
+from layers_lib._private import copy_of_lambda, set_mask
 from layers_lib.convolution import _options
 from layers_lib.normalization import GroupNorm, InstanceNorm, LayerNorm
 
@@ -75,6 +75,8 @@ class Template:
 
 
 def _copy(layer: Any, name: str) -> Any:
+    if type(layer) is keras.layers.Lambda:
+        return copy_of_lambda(layer, name)
     config = layer.get_config()
     return type(layer).from_config({**config, "name": name} if "name" in config else config)
 

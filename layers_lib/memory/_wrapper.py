@@ -61,6 +61,9 @@ class Recompute(keras.Layer):
     Examples:
         >>> Recompute(LayerNorm())(np.array([[1.0, 3.0]]))
         [[-1.000, 1.000]]
+        >>> norm = LayerNorm()
+        >>> Recompute(norm).layer is norm
+        True
     """
 
     def __new__(cls, layer: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,9 @@ from wrong_layers import MISTAKES
 from layers_conform import conformance_test
 from layers_conform.checks import CHECKS
 
+# The others need a compiler, and have their mistakes in test_devices.py.
+IN_A_PROFILE = [name for name, check in CHECKS.items() if not check.by_name_only]
+
 test_plain_layer_norm = conformance_test("LayerNorm", plain_layers.LayerNorm)
 test_plain_shake_shake = conformance_test(
     "ShakeShake", plain_layers.ShakeShake, checks="reference,gradients,randomness,replicas"
@@ -30,10 +33,12 @@ def test_mistake_is_caught(judge, target, spec, check, saying):
 
 
 def test_every_check_catches_a_mistake():
-    assert {check for _, _, check, _ in MISTAKES} == set(CHECKS)
+    assert {check for _, _, check, _ in MISTAKES} == set(IN_A_PROFILE)
 
 
-@pytest.mark.parametrize("check", [check for check in CHECKS if check not in ("reference", "laws")])
+@pytest.mark.parametrize(
+    "check", [check for check in IN_A_PROFILE if check not in ("reference", "laws")]
+)
 def test_check_catches_what_comparing_values_misses(judge, check):
     mistakes = [(spec, target) for target, spec, catcher, _ in MISTAKES if catcher == check]
     assert any(judge(s, "reference", t, profile="quick").status == "passed" for s, t in mistakes)

@@ -23,6 +23,7 @@ flags.DEFINE_string("spec_path", None, "A file or package of your own specs.", F
 flags.DEFINE_string("inputs", None, "With no spec, the input: 'Float[batch time 4]'.", FLAGS)
 flags.DEFINE_string("arguments", None, "With no spec, the target's arguments: 'units=4'.", FLAGS)
 flags.DEFINE_integer("seed", 0, "Seeds every case.", flag_values=FLAGS)
+flags.DEFINE_string("device", "CPU:0", "Where the numerical checks run, such as GPU:0.", FLAGS)
 flags.DEFINE_string("json", None, "Also write the results to this JSON file.", FLAGS)
 flags.DEFINE_string("junit", None, "Also write the results to this JUnit XML file.", FLAGS)
 flags.DEFINE_string("html", None, "Also write the results to this web page.", FLAGS)

@@ -60,7 +60,7 @@ def dispatch(words: list[str], flags: Any) -> int:
 
 
 def _judge(flags: Any) -> int:
-    for name in ("spec", "checks", "target", "spec_path", *_RENDERERS):
+    for name in ("spec", "checks", "target", "spec_path", "device", *_RENDERERS):
         if flags[name].present and not flags[name].value:
             raise UsageError(f"--{name} is empty. Give it a value, or leave it out.")
     paths = {name: _writable(name, flags[name].value) for name in _RENDERERS if flags[name].value}
@@ -73,6 +73,7 @@ def _judge(flags: Any) -> int:
         arguments=flags.arguments,
         profile=flags.profile,
         seed=flags.seed,
+        device=flags.device,
     )
     start, workers = time.monotonic(), Workers(request, flags.jobs, flags.timeout)
     results: list[Result] = []
@@ -81,7 +82,9 @@ def _judge(flags: Any) -> int:
         terminal.show_progress(result, len(results), len(workers.plan))
     results.sort(key=lambda result: workers.plan.index((result.spec, result.check)))
     checks = [check for check in CHECKS if any(result.check == check for result in results)]
-    report = Report(results, checks, flags.seed, flags.profile, time.monotonic() - start)
+    report = Report(
+        results, checks, flags.seed, flags.profile, time.monotonic() - start, flags.device
+    )
     print(f"\n{terminal.render(report)}", flush=True)
     for name, path in paths.items():
         path.write_text(_RENDERERS[name](report), encoding="utf-8")

@@ -1,11 +1,12 @@
 """What one check found for one spec."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from layers_conform.errors import Clause
 
 Status = Literal["passed", "failed", "skipped"]
+DEFAULT_DEVICE = "CPU:0"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Result:
         case: The case that failed, or else the one that came closest to its tolerance.
         cases: How many cases gave evidence.
         command: A command that repeats this check alone.
+        compiled: For each program that a device's compiler took, its policy, case and cost.
     """
 
     spec: str
@@ -30,6 +32,7 @@ class Result:
     cases: int = 0
     seconds: float = 0.0
     command: str = ""
+    compiled: list[dict[str, Any]] = dataclasses.field(default_factory=list, hash=False)
 
     def evidence(self) -> list[tuple[str, str]]:
         """Labelled lines of text, the same in every report."""
@@ -40,9 +43,17 @@ class Result:
             "clause": clause,
             "case": self.case,
             "error": measured and f"{self.error:.3g}, tolerance {self.tolerance:.3g}",
+            "compiled": "\n".join(
+                f"{cost_in_words(each)}, for {' '.join(each['case'].splitlines()[:2])[:100]}"
+                for each in self.compiled
+            ),
             "repeat": self.command,
         }
         return [(label, text) for label, text in rows.items() if text]
+
+
+def cost_in_words(figures: dict[str, Any]) -> str:
+    return "{policy}: {memory_bytes:,} bytes of memory, {flops:,} FLOPs".format(**figures)
 
 
 def exit_code(results: list[Result]) -> int:

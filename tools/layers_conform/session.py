@@ -11,7 +11,7 @@ from layers_conform.checks import CHECKS
 from layers_conform.errors import CannotRun, SpecError, UsageError, Violation, suggest
 from layers_conform.reading.catalogue import load_specs, select
 from layers_conform.reading.spec import Spec
-from layers_conform.results import Result
+from layers_conform.results import DEFAULT_DEVICE, Result
 from layers_conform.targets import Adapter, own_target, resolve, rules_for
 from layers_conform.trial import Trial, describe_error
 
@@ -30,6 +30,7 @@ class Request:
     arguments: str | None = None
     profile: str = "quick"
     seed: int = 0
+    device: str = DEFAULT_DEVICE
 
     @property
     def has_no_spec(self) -> bool:
@@ -45,6 +46,7 @@ class Request:
             **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)},
             "spec": None if self.has_no_spec else spec,
             "checks": check,
+            "device": None if self.device == DEFAULT_DEVICE else self.device,
         }
         given = [f"--{name}={shlex.quote(str(v))}" for name, v in flags.items() if v is not None]
         return " ".join(["layers-conform", *given])
@@ -58,7 +60,11 @@ class Session:
             raise UsageError(f"Unknown profile {request.profile!r}. {suggest('', PROFILES)}")
         self.request, self._shrink = request, shrink
         everything = request.profile == "full" or request.has_no_spec
-        by_profile = [name for name, check in CHECKS.items() if everything or check.quick]
+        by_profile = [
+            name
+            for name, check in CHECKS.items()
+            if check.quick or (everything and not check.by_name_only)
+        ]
         self._checks = select("check", request.checks, CHECKS) if request.checks else by_profile
         self._specs = self._select_specs()
         self._targets: dict[str, Adapter] = {}
@@ -101,6 +107,9 @@ class Session:
     def import_targets(self) -> None:
         """Starts TensorFlow and imports the implementations."""
         _start_tensorflow()
+        from layers_conform.running.environment import existing_device
+
+        self._device = existing_device(self.request.device)
         for name, spec in self._specs.items():
             if name not in self._targets:
                 given = self.request.target
@@ -131,7 +140,7 @@ class Session:
         function, start = CHECKS[check].load(), time.perf_counter()
         outcome: dict[str, Any]
         try:
-            with checking():
+            with checking(DEFAULT_DEVICE if CHECKS[check].on_cpu else self._device):
                 function(trial)
             if not trial.showed_something:
                 raise CannotRun("None of the cases that the spec allows can show this.")
@@ -146,6 +155,7 @@ class Session:
             closest = trial.closest
             outcome = {"status": "passed", "error": closest.error, "tolerance": closest.tolerance}
             outcome |= {"clause": closest.clause or trial.clause, "case": closest.case}
+            outcome |= {"compiled": trial.compiled}
         seconds = time.perf_counter() - start
         return dataclasses.replace(result, **outcome, cases=trial.cases, seconds=seconds)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from layers_conform.errors import UsageError, suggest
 from layers_conform.reports.terminal import describe
+from layers_conform.results import DEFAULT_DEVICE
 from layers_conform.session import Request, Session
 
 
@@ -20,6 +21,7 @@ def conformance_test(
     arguments: str | None = None,
     profile: str = "full",
     seed: int = 0,
+    device: str = DEFAULT_DEVICE,
     expected_failures: Mapping[str, str] | None = None,
 ) -> Callable[..., None]:
     """Returns a pytest test with one case for each spec and check.
@@ -35,13 +37,16 @@ def conformance_test(
         arguments: With a target and no spec, its arguments, as in `"units=4"`.
         profile: `"full"` or `"quick"`.
         seed: Seeds every case.
+        device: Where the numerical checks run, such as `"GPU:0"`.
         expected_failures: Maps `"check"` or `"Spec.check"` to the reason why it fails. They are
             strict: one that passes fails the test.
     """
     import pytest
 
     path = None if spec_path is None else os.fspath(spec_path)
-    request = Request(_names(spec), _names(checks), target, path, inputs, arguments, profile, seed)
+    request = Request(
+        _names(spec), _names(checks), target, path, inputs, arguments, profile, seed, device
+    )
     session = Session(request)
     session.import_targets()
     plan, reasons = session.plan(), dict(expected_failures or {})

@@ -58,6 +58,7 @@ class Trial:
         self.case: Case | str = ""
         self.closest = Evidence()
         self.cases = 0
+        self.compiled: list[dict[str, Any]] = []
         self._comparisons = 0
         self._shrink = shrink
 
@@ -137,6 +138,11 @@ class Trial:
         self._comparisons += 1
         if not condition:
             raise Violation(message)
+
+    def note_compiled(self, figures: dict[str, Any]) -> None:
+        """Records what a compiler said of a program that it accepted."""
+        self._comparisons += 1
+        self.compiled.append(figures)
 
     def within(self, what: str, error: float, tolerance: float, detail: str = "") -> None:
         """Records an error, and fails if it exceeds its tolerance or is NaN."""

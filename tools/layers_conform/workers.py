@@ -31,6 +31,7 @@ def _serve(request: Request, connection: Any, log: Path) -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(log.with_suffix("")))
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or the first takes all of a GPU.
     try:
         session = Session(request)
         session.import_targets()

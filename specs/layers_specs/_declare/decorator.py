@@ -42,6 +42,7 @@ class Declaration:
 
     cases: Rules
     raises: Mapping[str, Trigger | Sequence[Trigger]]
+    accepts: Mapping[str, str | Sequence[str]]
     hard: Mapping[str, Hard]
     bounded: Sequence[str]
     ensures: Mapping[str, Callable[..., Any]]
@@ -62,6 +63,7 @@ def spec(
     *,
     cases: Rules | None = None,
     raises: Mapping[str, Trigger | Sequence[Trigger]] | None = None,
+    accepts: Mapping[str, str | Sequence[str]] | None = None,
     hard: Mapping[str, Hard] | None = None,
     bounded: Sequence[str] = (),
     ensures: Mapping[str, Callable[..., Any]] | None = None,
@@ -80,8 +82,8 @@ def spec(
     """Marks a function, or a subclass of `Layer`, `Loss` or `Metric`, as a spec.
 
     Every function given here asks for what it needs by parameter name: any argument,
-    dimension or other name in `cases`. The keys of `raises`, `hard`, `ensures` and `laws`
-    quote the docstring, which ties each to its clause.
+    dimension or other name in `cases`. The keys of `raises`, `accepts`, `hard`, `ensures` and
+    `laws` quote the docstring, which ties each to its clause.
 
     Args:
         cases: A rule for each name that should vary: a Hypothesis strategy, a constant, or a
@@ -92,6 +94,7 @@ def spec(
             spec stands for that layer.
         raises: For each `Raises` entry, one or more triggers: rules that replace those of
             `cases`, or a string of code that runs as an example does.
+        accepts: Code that comes close to a refusal, and must run without an error.
         hard: Difficult inputs beyond the generic ones.
         bounded: The `Float` tensors that are defined only on what their rules give, as
             probabilities are. The generic hard inputs scale and shift all the others.
@@ -124,6 +127,7 @@ def spec(
     declaration = Declaration(
         cases=cases or {},
         raises=raises or {},
+        accepts=accepts or {},
         hard=hard or {},
         bounded=bounded,
         ensures=ensures or {},

@@ -74,6 +74,26 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
     return st.tuples(*[one_or_per_axis(entry, rank)] * depth)
 
 
+def _causal_block(norm: str) -> str:
+    return f"ConvBlock(2, kernel_sizes=[2], padding='causal', norm={norm})"
+
+
+def _formula(text: str) -> str:
+    return f"keras.layers.Lambda(lambda x: {text})"
+
+
+_CALL, _DECODE = "(np.ones((1, 4, 2)))", ".initial_state(1, step_shape=[2])"
+_MASKED_CALL = "(np.ones((1, 5, 2)), mask=np.ones((1, 5), bool))"
+# Other steps change these by rounding alone, or not at all.
+_STEPWISE_NORMS = [
+    _formula("tf.sqrt(-tf.exp(x))"),
+    _formula("1e-5 * tf.tanh(tf.reduce_sum(x, 1, keepdims=True)) + 0 * x"),
+    "keras.layers.Dropout(0.5)",
+    "keras.layers.BatchNormalization()",
+]
+_FAINT_LEAK = _formula("x + 0.01 * tf.reduce_mean(x, 1, keepdims=True)")
+
+
 @spec(
     cases={
         "rank": choice(1, 2, 3),
@@ -119,11 +139,18 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
             "(np.ones((1, 4, 4, 2)))",
             "ConvBlock(2, kernel_sizes=[3], padding='causal', "
             "norm=keras.layers.GroupNormalization(1))",
+            _causal_block(_FAINT_LEAK) + _CALL,
+            _causal_block("keras.layers.LayerNormalization((1, 2), gamma_initializer='zeros')")
+            + _CALL,
         ],
-        "pools masked positions": (
-            "ConvBlock(2, kernel_sizes=[3], norm=keras.layers.GroupNormalization(1))"
-            "(np.ones((1, 4, 2)), mask=np.ones((1, 4), bool))"
-        ),
+        "pools masked positions": [
+            f"ConvBlock(2, kernel_sizes=[3], norm={norm}){_MASKED_CALL}"
+            for norm in (
+                "keras.layers.GroupNormalization(1)",
+                "keras.layers.Reshape((5, 2))",
+                _FAINT_LEAK,
+            )
+        ],
         "`separable` or `activate_first`": [
             "ConvBlock(1, kernel_sizes=[3], separable='no')",
             "ConvBlock(1, kernel_sizes=[3], activate_first=2)",
@@ -143,6 +170,16 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
             ".initial_state(1, step_shape=[1])",
             "ConvBlock(2, kernel_sizes=[3], padding='causal', "
             "activation=lambda x: keras.ops.cumsum(x, 1)).initial_state(1, step_shape=[1])",
+            *(
+                f"ConvBlock(2, kernel_sizes=[1], norm={norm}){_DECODE}"
+                for norm in (_FAINT_LEAK, "keras.layers.Reshape((4, 2))")
+            ),
+        ],
+    },
+    accepts={
+        "pools an example over a causal axis": [
+            *(_causal_block(norm) + use for norm in _STEPWISE_NORMS for use in (_CALL, _DECODE)),
+            _causal_block(_formula("tf.cumsum(x, 1)")) + _CALL,
         ],
     },
     # Keras's batch norm scales `x` and the mean apart, by up to 1 / sqrt(epsilon), then subtracts.

@@ -104,6 +104,10 @@ def _take_or_zero(x: Array, positions: Array, axis: int) -> Array:
             "Conv(1, 1, activation=keras.layers.Softmax(1)).initial_state(1, step_shape=[1])"
         ),
     },
+    accepts={
+        "`x` or `state`": "(c := Conv(1, 2, padding='causal')).step("
+        "np.ones((1, 1, 1)), np.asarray(c.initial_state(1, step_shape=[1]), 'float64'))"
+    },
     takes_mask=keeps_alignment,
     causal=steps_causally,
 )

@@ -40,6 +40,12 @@ _UNREPEATABLE = [
     ),
     _differentiated("lambda x: keras.layers.Dense(1)(x[None])"),
     _differentiated("lambda x: x * tf.Variable(1.0)"),
+    """
+bias = tf.Variable([1.0], trainable=False)
+with tf.GradientTape() as tape:
+    tape.watch(bias)
+    recompute_grad(lambda: tf.nn.relu(bias))()
+""",
     _differentiated(
         "lambda x: tf.while_loop(lambda x: x[0] < 9, lambda x: [x + tf.random.uniform([])], [x])",
         graph=True,
@@ -54,6 +60,15 @@ _UNREPEATABLE = [
         before="scaled = tf.function(lambda x: x * one, autograph=False)",
     ),
 ]
+_ONE_ENTRY_CHANGES = {
+    "fn": "lambda x: x * count * pair",
+    "before": "pair = tf.Variable([1.0, 1.0])",
+    "between": "pair.assign([1.0, 5.0])",
+}
+# XLA drops the assertion, so this raises in its stead if the gradient is NaN.
+_NAN_UNDER_XLA = _differentiated(**_ONE_ENTRY_CHANGES, graph=False).removesuffix("step()\n") + (
+    "tf.debugging.check_numerics(tf.function(step, autograph=False, jit_compile=True)(), 'fn')"
+)
 _CHANGED = [
     _differentiated(fn, before=f"held = [{first}]", between=f"held[0] = {second}")
     for fn, first, second in [
@@ -89,10 +104,28 @@ _CHANGED = [
             "recompute_grad(abs)(keras.Input([2]))",
             "recompute_grad(lambda x: x)(x=keras.Input([2]))",
         ],
-        "that changes before": _differentiated(
-            "lambda x: x * count", between="count.assign(5.0)", graph=True
-        ),
+        "that changes before": [_differentiated(**_ONE_ENTRY_CHANGES, graph=True), _NAN_UNDER_XLA],
         "seen to do something else": _CHANGED,
+    },
+    accepts={
+        "creating variables at every call": _differentiated(
+            "lambda x: x * (made or made.append(tf.Variable(3.0)) or made)[0]", before="made = []"
+        ),
+        "depends only on tensors": [
+            _differentiated(fn, graph=graph)
+            for graph in (False, True)
+            for fn in (
+                "lambda x: x * tf.strings.to_number(tf.constant('2'))",
+                "lambda x: tf.debugging.check_numerics(x * count, 'x')",
+                "lambda x: tf.TensorArray('float32', 1).write(0, x).stack()",
+                "lambda x: tf.switch_case(tf.cast(x[0], 'int32'), [lambda: x, lambda: x * one])",
+                "lambda x: tf.while_loop(lambda x: x[0] < 9, lambda x: [x * other], [x])",
+                "lambda x: x * tf.random.stateless_uniform([2], [1, 2])",
+                "lambda x: (tf.Assert(x[0] > 0, [x]), x * float('nan'))[1]",
+                "lambda x: x * tf.gather(tf.convert_to_tensor(one)[None], [0, 0])",
+                "lambda x: count",
+            )
+        ],
     },
 )
 def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -200,6 +233,9 @@ class Recompute(Layer):
     Examples:
         >>> Recompute(LayerNorm())(np.array([[1.0, 3.0]]))
         [[-1.000, 1.000]]
+        >>> norm = LayerNorm()
+        >>> Recompute(norm).layer is norm
+        True
     """
 
     layer: Any

@@ -122,6 +122,8 @@ def layer_norm(
         [[-2.000, 12.000]]
         >>> layer_norm(np.array([[1, 3], [2, 7]]), axis=0.0, epsilon=0)
         [[-1.000000, -1.000000], [1.000000, 1.000000]]
+        >>> layer_norm([[1.0], [3.0]], axis=np.arange(2))
+        [[-1.000], [1.000]]
 
     References:
         Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.

@@ -49,6 +49,14 @@ class UnhelpfulError(plain.LayerNorm):
             raise ValueError("Invalid argument.")
 
 
+@caught_by("raises", "ConvBlock", saying="It refuses what the spec accepts")
+class RefusesEveryOtherNormWhenCausal(ll.ConvBlock):
+    def build(self, input_shape):
+        super().build(input_shape)
+        if self.padding == "causal" and isinstance(self.layers[-1], keras.layers.Lambda):
+            raise ValueError("A causal block needs a known `norm`.")
+
+
 @caught_by("weights", "LayerNorm", saying="The initial gamma")
 class ForgetsInitializer(plain.LayerNorm):
     def create_weights(self, shape):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from two_layer_network import GRADIENTS, NETWORK
 
 import layers_lib as ll
 
@@ -133,14 +134,8 @@ def test_random_compositions(seed, assert_same):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_two_layer_network_with_known_gradients(mode, in_mode):
-    inputs = np.array(
-        [[2.0250376117435733, 18.7039690333509], [25.755929376845543, 35.32123856353882]]
-    )
-    first = [[-0.6815056734344778, -0.547995469029023], [0.18205115397801463, -0.5903723633735871]]
-    second = [[-0.4856882029022902], [-0.3768385359240648]]
-    w1, b1, w2, b2 = weights = [
-        tf.Variable(value, dtype="float64") for value in (first, [0, 0], second, [0])
-    ]
+    inputs = np.array(NETWORK["x"])
+    w1, b1, w2, b2 = weights = [tf.Variable(NETWORK[name], dtype="float64") for name in GRADIENTS]
     network = ll.recompute_grad(lambda x: tf.sigmoid(tf.nn.bias_add(x @ w1, b1) @ w2 + b2))
 
     def step():
@@ -148,13 +143,7 @@ def test_two_layer_network_with_known_gradients(mode, in_mode):
             loss = tf.reduce_sum((network(tf.constant(inputs)) - [[0], [1]]) ** 2) / 2
         return tape.gradient(loss, weights)
 
-    expected = [
-        [[-0.02488145, -0.01930516], [-0.22981392, -0.17830934]],
-        [-0.01228691, -0.00953324],
-        [[0.05122842], [-0.30742091]],
-        [0.02529793],
-    ]
-    for found, known in zip(in_mode(step, mode)(), expected, strict=True):
+    for found, known in zip(in_mode(step, mode)(), GRADIENTS.values(), strict=True):
         np.testing.assert_allclose(found, known, atol=1e-8)
 
 

@@ -16,11 +16,15 @@ class Check:
         location: Its function, as `module.name`. It is imported late, since it needs TensorFlow.
         applies: Whether it has anything to say about a spec.
         quick: Whether the quick profile runs it.
+        by_name_only: Whether it is in no profile.
+        on_cpu: Whether it runs on the CPU, whatever the device of the run.
     """
 
     location: str
     applies: Callable[[Spec], Any]
     quick: bool = False
+    by_name_only: bool = False
+    on_cpu: bool = False
 
     def load(self) -> Callable[..., None]:
         module, _, name = self.location.partition(".")
@@ -36,6 +40,10 @@ def _written(spec: Spec) -> bool:
 
 def _on_tensors(spec: Spec) -> bool:
     return spec.computes_on_tensors
+
+
+def _makes_ops(spec: Spec) -> bool:
+    return spec.computes_on_tensors or bool(spec.declared.laws)
 
 
 def _is_layer(spec: Spec) -> bool:
@@ -55,7 +63,7 @@ def _decodes(spec: Spec) -> bool:
 CHECKS = {
     "signature": Check("interface.signature", _written, quick=True),
     "examples": Check("interface.examples", lambda spec: spec.doc.examples, quick=True),
-    "raises": Check("interface.raises", lambda spec: spec.doc.raises, quick=True),
+    "raises": Check("interface.raises", lambda s: s.doc.raises or s.declared.accepts, quick=True),
     "weights": Check("values.weights", lambda s: _written(s) and _is_layer(s), quick=True),
     "reference": Check("values.reference", lambda s: _written(s) and s.has_reference, quick=True),
     "laws": Check("laws.laws", lambda spec: spec.declared.laws, quick=True),
@@ -71,6 +79,8 @@ CHECKS = {
     "decoding": Check("decoding.decoding", _decodes),
     "randomness": Check("randomness.randomness", lambda spec: spec.is_random),
     "saving": Check("saving.saving", lambda spec: _on_tensors(spec) and spec.kind != "function"),
-    "litert": Check("saving.litert", _is_layer),
-    "replicas": Check("replicas.replicas", _on_tensors),
+    "litert": Check("saving.litert", _is_layer, on_cpu=True),
+    "replicas": Check("replicas.replicas", _on_tensors, on_cpu=True),
+    "tpu": Check("compiling.tpu", _makes_ops, by_name_only=True, on_cpu=True),
+    "gpu": Check("compiling.gpu", _makes_ops, by_name_only=True, on_cpu=True),
 }

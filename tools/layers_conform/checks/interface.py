@@ -129,6 +129,22 @@ def raises(trial: Trial) -> None:
             _require_refusal(trial, entry, lambda code=trigger: _Namespace(trial, True).run(code))  # type: ignore[misc]
         else:
             _trigger(trial, entry, trigger)
+    for quotation, sources in trial.spec.declared.accepts.items():
+        trial.clause = trial.spec.doc.quoted(quotation)
+        for code in [sources] if isinstance(sources, str) else sources:
+            if not absent & set(re.findall(r"(\w+)=", code)):
+                trial.case = code
+                trial.cases += 1
+                _require_no_refusal(trial, code)
+
+
+def _require_no_refusal(trial: Trial, code: str) -> None:
+    problem = ""
+    try:
+        _Namespace(trial, True).run(code)
+    except Exception as error:
+        problem = f"{type(error).__name__}: {own_words(error)[:300]}"
+    trial.require(not problem, f"It refuses what the spec accepts. {problem}")
 
 
 def _trigger(trial: Trial, entry: Entry, rules: Mapping[str, Any]) -> None:

@@ -35,6 +35,7 @@ _BLOCKS: dict[str, type[probes.Block]] = {
     "weight_updates": probes.UpdatingBlock,
     "unbuilt": probes.LazyBlock,
     "nesting": probes.LazyBlock,
+    "replicas": probes.PoolingBlock,
     "any_arguments": probes.ArgumentsBlock,
 }
 _COMPARISONS = ("same_values", "same_gradients", "state_updated_once")
@@ -198,6 +199,7 @@ class _Training:
             extras = {"pair": (tf.cos(inputs), inputs), "order": tf.constant([2, 0, 0, 1])}
             extras["array"] = np.arange(_SHAPE[-1], dtype=np.float32)
             outputs = dict(model(inputs, extras=extras, absent=None, power=2, training=True))
+            extras["array"] += 1  # A caller may fill its buffer again before the backward pass.
             self._trial.require(outputs.pop("none") is None, "An output that was None is not.")
             outputs["ragged"] = outputs["ragged"].flat_values
             outputs["complex"] = tf.abs(outputs["complex"])

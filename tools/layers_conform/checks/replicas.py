@@ -32,7 +32,9 @@ def mirrored_strategy() -> Any:
             "TensorFlow started with one CPU device. Call `conformance_test` before it "
             "runs any op, or use the `layers-conform` command."
         )
-    return tf.distribute.MirroredStrategy([device.name for device in devices])
+    # Not collectives: their keys repeat in each new strategy, and a clash aborts them for good.
+    reduction = tf.distribute.ReductionToOneDevice()
+    return tf.distribute.MirroredStrategy([device.name for device in devices], reduction)
 
 
 def replicas(trial: Trial) -> None:

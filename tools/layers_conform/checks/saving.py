@@ -50,7 +50,8 @@ def _serving(trial: Trial) -> dict[str, Any]:
 
 def _custom_objects(instance: Instance) -> Any:
     """Registering a class is its author's choice, so the judge does not demand it."""
-    kind = type(instance.object)
+    named = instance.target.implementation
+    kind = named if isinstance(named, type) else type(instance.object)
     return keras.saving.custom_object_scope({kind.__name__: kind})
 
 

@@ -154,6 +154,7 @@ def _check_types(spec: Spec) -> None:
     entries: dict[str, tuple[Any, str]] = {
         "cases": (object, "{'rate': choice(0.1, 0.5)}"),
         "raises": (Mapping | Sequence, "{'its words': {'rate': -1.0}}"),
+        "accepts": (Sequence, "{'its words': 'Dropout(0.0)'}"),
         "hard": (Hard, "{'its words': Hard({'rate': 0.999})}"),
         "ensures": (Callable, "{'its words': lambda outputs: outputs >= 0}"),
         "laws": (Sequence, "{'its words': 'same_values'}"),
@@ -222,7 +223,7 @@ def _check_clauses_are_bound(spec: Spec) -> None:
                 "Nothing triggers this entry. Add `raises={'its words': {'argument': bad_value}}` "
                 "to `@spec`.",
             )
-    for quotation in (*declared.hard, *declared.ensures, *declared.laws):
+    for quotation in (*declared.accepts, *declared.hard, *declared.ensures, *declared.laws):
         doc.quoted(quotation)
     for quotation, law in spec.laws():
         if law not in _LAWS:

@@ -19,8 +19,11 @@ def render_json(report: Report) -> str:
         {name: strict(value) for name, value in dataclasses.asdict(result).items()}
         for result in report.results
     ]
-    whole = {"seed": report.seed, "profile": report.profile, "versions": versions()}
-    return json.dumps({**whole, "results": results}, indent=2, allow_nan=False) + "\n"
+    run = {"seed": report.seed, "profile": report.profile, "device": report.device}
+    return (
+        json.dumps({**run, "versions": versions(), "results": results}, indent=2, allow_nan=False)
+        + "\n"
+    )
 
 
 def render_junit(report: Report) -> str:

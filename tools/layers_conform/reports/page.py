@@ -43,7 +43,8 @@ def render(report: Report) -> str:
 {rows}
 </tbody>
 </table></div>
-<footer>layers-conform, {report.profile} profile, seed {report.seed}. {_text(software)}.</footer>
+<footer>layers-conform, {report.profile} profile, seed {report.seed}, on {_text(report.device)}.
+{_text(software)}.</footer>
 {details}
 </body>
 </html>

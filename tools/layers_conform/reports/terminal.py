@@ -4,7 +4,7 @@ import sys
 import textwrap
 
 from layers_conform.reports.text import Report, inert
-from layers_conform.results import Result
+from layers_conform.results import DEFAULT_DEVICE, Result, cost_in_words
 
 _MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip"}
 _NO_RESULT = "-"
@@ -30,7 +30,20 @@ def describe(result: Result) -> str:
 def render(report: Report) -> str:
     notable = [r for status in ("skipped", "failed") for r in report.results if r.status == status]
     summary = f"{report.tally} in {report.seconds:.0f} s (seed {report.seed})"
-    return "\n\n".join([*map(describe, notable), _table(report), summary])
+    summary += "" if report.device == DEFAULT_DEVICE else f" on {inert(report.device)}"
+    costs = [_costs(report)] if any(result.compiled for result in report.results) else []
+    return "\n\n".join([*map(describe, notable), _table(report), *costs, summary])
+
+
+def _costs(report: Report) -> str:
+    """The first program in each policy. The other reports have all, with their cases."""
+    width, lines = max(len(inert(spec)) for spec in report.matrix), []
+    for result in report.results:
+        firsts = {each["policy"]: each for each in reversed(result.compiled)}
+        if firsts:
+            costs = "; ".join(cost_in_words(firsts[policy]) for policy in sorted(firsts))
+            lines.append(f"{inert(result.spec):<{width}}  {result.check}  {costs}")
+    return "\n".join(lines)
 
 
 def _table(report: Report) -> str:

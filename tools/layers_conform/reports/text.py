@@ -6,7 +6,7 @@ import importlib.metadata
 import platform
 import unicodedata
 
-from layers_conform.results import Result
+from layers_conform.results import DEFAULT_DEVICE, Result
 
 _PACKAGES = ("layers-lib", "tensorflow", "keras", "numpy", "hypothesis")
 
@@ -20,6 +20,7 @@ class Report:
     seed: int
     profile: str
     seconds: float
+    device: str = DEFAULT_DEVICE
 
     @property
     def matrix(self) -> dict[str, dict[str, Result]]:

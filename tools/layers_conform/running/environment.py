@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
+from layers_conform.errors import UsageError
+
 
 def request_two_devices() -> None:
     """Splits the CPU in two for the replica check, if TensorFlow has not started yet."""
@@ -27,9 +29,32 @@ def global_policy(name: str) -> Iterator[None]:
         keras.config.set_dtype_policy(previous)
 
 
+def existing_device(name: str) -> str:
+    """Returns the device that `name`, such as `GPU:0` or `gpu`, means. It must be there."""
+    known = [device.name.removeprefix("/device:") for device in tf.config.list_logical_devices()]
+    wanted = name.upper().removeprefix("/").removeprefix("DEVICE:")
+    wanted = wanted if ":" in wanted else f"{wanted}:0"
+    if wanted not in known:  # TensorFlow would quietly use the CPU.
+        raise UsageError(
+            f"--device={name}: TensorFlow sees no such device, only {', '.join(known)}."
+        )
+    return wanted
+
+
 @contextlib.contextmanager
-def checking() -> Iterator[None]:
+def tensor_float_32(enabled: bool) -> Iterator[None]:
+    """Switches TF32, in which a GPU multiplies float32 matrices with 10 bits of mantissa."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(enabled)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+@contextlib.contextmanager
+def checking(device: str) -> Iterator[None]:
     """The settings of every check, whatever the caller's are."""
-    # The CPU, because tolerances assume true float32 and a GPU may use TF32.
-    with global_policy("float32"), tf.device("CPU:0"), warnings.catch_warnings(action="ignore"):
+    quiet = warnings.catch_warnings(action="ignore")
+    with global_policy("float32"), tf.device(device), tensor_float_32(False), quiet:
         yield

@@ -69,7 +69,7 @@ class LossBlock(Block):
 class ClosureBlock(Block):
     """Uses what is not among its arguments or weights, some of it inside `tf.cond`.
 
-    It also reads a lookup table, and a weight inside a `tf.function`.
+    It also reads a lookup table, a variable that holds a NaN, and a weight inside a `tf.function`.
 
     Attributes:
         computed: A tensor from earlier in the same step.
@@ -83,11 +83,13 @@ class ClosureBlock(Block):
         self.outside = types.SimpleNamespace(tensor=tf.constant(1.5), variable=tf.Variable(0.5))
         table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["key"], [0.7]), 0.0)
         self.look_up = lambda: table.lookup(tf.constant("key"))
+        partly_nan = tf.Variable([1.0, float("nan")], trainable=False)
+        self.one = lambda: partly_nan.read_value()[0]
         self.traced = tf.function(lambda x: tf.cos(x @ self.kernel), autograph=False)
 
     def call(self, inputs: Any) -> Any:
         outputs = self.transform(inputs) * self.computed * self.outside.tensor
-        outputs += self.traced(inputs) * self.look_up()
+        outputs += self.traced(inputs) * self.look_up() * self.one()
         shift = tf.cond(
             tf.reduce_sum(inputs**2) > 0,
             lambda: tf.reduce_sum(self.kernel) * self.outside.tensor,
@@ -103,6 +105,16 @@ class LazyBlock(Block):
         self.kernel = self.add_weight((input_shape[-1],) * 2, "zeros", name="kernel")
         self.kernel.assign(self.kernel + self.initializer()(self.kernel.shape))
         self.kernel.assign(self.kernel + 0.1)  # It must see the first assignment.
+
+
+class PoolingBlock(Block):
+    """Waits for the other replicas, as synchronized batch norm does."""
+
+    def call(self, inputs: Any) -> Any:
+        outputs, replicas = self.transform(inputs), tf.distribute.get_replica_context()
+        if replicas is None:
+            return outputs
+        return tf.sin(outputs) + replicas.all_reduce("mean", tf.reduce_mean(outputs))
 
 
 class EmbeddingBlock(Block):

@@ -1,0 +1,128 @@
+"""Compiling for accelerators, and running on a chosen device."""
+
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+
+import keras
+import plain_layers
+import pytest
+import tensorflow as tf
+
+from layers_conform.compilers import process
+from layers_conform.errors import UsageError, Violation
+from layers_conform.running import hlo
+from layers_conform.session import Request, Session
+
+
+@pytest.fixture
+def tpu(require):
+    require(importlib.util.find_spec("libtpu"), "pip install '.[tpu-check]'")
+    return process.compiler("tpu")
+
+
+def compile_for_a_tpu(target, **request):
+    request = Request(checks=("tpu",), target=target, inputs="Float[8 256]", **request)
+    session = Session(request, shrink=False)
+    (task,) = session.plan()
+    return session.run(*task)
+
+
+def test_a_users_layer_gets_its_memory_and_flops(tpu, command, tmp_path):
+    flags = "--target=keras.layers:Dense", "--arguments=units=512", "--inputs=Float[64 256]"
+    run = command("--checks=tpu", *flags, "--json=report.json")
+    (result,) = json.loads((tmp_path / "report.json").read_text())["results"]
+    training = result["compiled"][0]
+    assert {each["policy"] for each in result["compiled"]} == {"float32", "mixed_bfloat16"}
+    assert training["flops"] == pytest.approx(3 * 2 * 64 * 256 * 512, rel=0.05)
+    assert training["memory_bytes"] == pytest.approx(
+        4 * 2 * (64 + 512) * 256 + 4 * 64 * 512, rel=0.2
+    )
+    assert f"{training['flops']:,} FLOPs" in run.stdout and run.returncode == 0
+
+
+@tf.custom_gradient
+def on_the_host_in_the_backward_pass(x):
+    return 2 * x, lambda dy: tf.ensure_shape(tf.numpy_function(abs, [dy], dy.dtype), dy.shape)
+
+
+def selects(x):
+    return x * tf.reduce_sum(tf.boolean_mask(x, x > 0))
+
+
+def counts_to_a_value(x):
+    return x * tf.cast(tf.reduce_sum(tf.range(tf.argmax(x[0]))), x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("function", "saying"),
+    [
+        (lambda x: on_the_host_in_the_backward_pass(x), "PyFunc"),
+        (selects, "depends on the data"),
+        (counts_to_a_value, "depends on the data"),
+    ],
+)
+def test_a_host_op_or_a_shape_that_depends_on_the_data_fails(tpu, function, saying):
+    result = compile_for_a_tpu(function)
+    assert result.status == "failed" and saying in result.message
+
+
+def test_the_compiler_itself_can_refuse(tpu):
+    def too_large(x):
+        return tf.sort(tf.tile(x, [2**14, 1]) + tf.range(2.0**20))
+
+    with pytest.raises(Violation, match=r"TPU v5e compiler refuses it.*RESOURCE_EXHAUSTED"):
+        tpu.compile(hlo.for_device("TPU", too_large, tf.zeros((1, 2**20))))
+
+
+def test_a_compilation_has_a_time_limit_and_the_next_one_works(tpu):
+    program = hlo.for_device("TPU", tf.sin, tf.zeros(8))
+    with pytest.raises(Violation, match="did not finish in"):
+        tpu.compile(program, time_limit=1e-4)
+    assert tpu.compile(program).memory_bytes > 0
+
+
+def test_the_compiler_has_no_network(tpu, require):
+    tpu.compile(hlo.for_device("TPU", tf.sin, tf.zeros(8)))
+    require(tpu.is_isolated, "a Linux that allows network namespaces")
+    child = Path("/proc", str(tpu._process.pid))
+    assert b"TPU_SKIP_MDS_QUERY=1" in (child / "environ").read_bytes().split(b"\0")
+    assert os.readlink(child / "ns/net") != os.readlink("/proc/self/ns/net")
+
+
+@pytest.mark.parametrize("kind", ["tpu", "gpu"])
+def test_without_the_extra_it_is_skipped_with_the_command(kind, judge, monkeypatch):
+    monkeypatch.setitem(sys.modules, process.CHIPS[kind].module, None)
+    monkeypatch.setattr("layers_conform.checks.compiling.compiler", process.Compiler)
+    result = judge("LayerNorm", kind)
+    assert result.status == "skipped" and f"pip install '.[{kind}-check]'" in result.message
+
+
+def test_no_profile_compiles():
+    for request in (Request(profile="full"), Request(target=keras.layers.ReLU)):
+        assert not {"tpu", "gpu"} & {check for _, check in Session(request).plan()}
+
+
+def test_checks_run_on_the_device_without_tf32(judge):
+    seen = set()
+
+    class Spy(plain_layers.LayerNorm):
+        def widen(self, inputs):
+            if tf.executing_eagerly():
+                tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
+                seen.add(((inputs + 1).device[-5:], tf32))
+            return super().widen(inputs)
+
+    result = judge("LayerNorm", "reference", Spy, device="cpu:1", profile="quick")
+    assert (result.status, seen) == ("passed", {("CPU:1", False)})
+    assert "--device=cpu:1" in result.command
+    assert tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+def test_a_missing_device_is_an_error(judge):
+    with pytest.raises(
+        UsageError, match="--device=GPU:7: TensorFlow sees no such device, only CPU:0"
+    ):
+        judge("LayerNorm", "reference", device="GPU:7")
