@@ -21,9 +21,12 @@ _ALIGNMENT = 16
 
 def is_cpu_host() -> bool:
     """Whether ops run on CPUs. Keras compiles whole steps for accelerators."""
-    devices = tf.config.get_visible_devices()
-    remote_tpu = isinstance(tf.distribute.get_strategy(), tf.distribute.TPUStrategy)
-    return all(device.device_type == "CPU" for device in devices) and not remote_tpu
+    if isinstance(tf.distribute.get_strategy(), tf.distribute.TPUStrategy):
+        return False
+    scope = "" if tf.executing_eagerly() else tf.constant(0).device
+    if asked := tf.DeviceSpec.from_string(scope).device_type:
+        return bool(asked == "CPU")
+    return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
 
 
 def can_help() -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from layers_lib import _blockwise, _gradients
-from layers_lib.normalization._standardize import inverse_deviation
+from layers_lib.normalization._standardize import inverse_deviation, nearby_pivot, one_pass_variance
 
 _FEWEST_COMPILED_ELEMENTS = 2**19
 
@@ -28,9 +28,10 @@ def standardize_groups(x: Any, gamma: Any, beta: Any, epsilon: float, mask: Any 
         mask: `[batch, *positions, 1]`, or a shape that broadcasts to it.
     """
     plain = functools.partial(_plain, epsilon=epsilon, mask=mask)
-    if mask is not None or not _blockwise.is_cpu_host():
+    if mask is not None:
         return plain(x, gamma, beta)
-    tuned = functools.partial(_tuned, epsilon=epsilon)
+    route = _for_a_cpu if _blockwise.is_cpu_host() else _for_an_accelerator
+    tuned = functools.partial(route, epsilon=epsilon)
     return _gradients.with_derived_gradient(plain, tuned, x, gamma, beta)
 
 
@@ -45,13 +46,37 @@ def _plain(x: Any, gamma: Any, beta: Any, *, epsilon: float, mask: Any) -> Any:
     return _shaped_like(x, centered * (inverse * tf.reshape(gamma, [-1])) + tf.reshape(beta, [-1]))
 
 
-def _tuned(x: Any, gamma: Any, beta: Any, *, epsilon: float) -> tuple[Any, _gradients.Backward]:
+def _for_a_cpu(x: Any, gamma: Any, beta: Any, *, epsilon: float) -> tuple[Any, _gradients.Backward]:
     """Keeps only the shifted input and two numbers a channel for the backward pass."""
     y, *saved = _run(_forward, _flattened(x), gamma, beta, tf.constant(epsilon, x.dtype))
 
     def backward(dy: Any) -> Sequence[Any]:
         dx, *d_weights = _run(_backward, _flattened(tf.ensure_shape(dy, x.shape)), *saved, gamma)
         return [_shaped_like(x, dx), *(tf.reshape(d, gamma.shape) for d in d_weights)]
+
+    return _shaped_like(x, y), backward
+
+
+def _for_an_accelerator(
+    x: Any, gamma: Any, beta: Any, *, epsilon: float
+) -> tuple[Any, _gradients.Backward]:
+    """Reads the input as few times as it can, and uses no matrix unit, which would round."""
+    flat, layout = _flattened(x), gamma.shape
+    # Among a group's channels, the mean keeps the pivot's bound, and the limits its exactness.
+    pivots = nearby_pivot(flat, [1], x.dtype)
+    low, high = (_pooled(pivots, layout, reduce) for reduce in (tf.reduce_min, tf.reduce_max))
+    shifted = flat - tf.minimum(tf.maximum(_pooled(pivots, layout), low), high)
+    mean, mean_square = (
+        _pooled(_reduced(values), layout) / _positions(flat)
+        for values in (shifted, tf.square(shifted))
+    )
+    inverse = inverse_deviation(one_pass_variance(mean, mean_square), epsilon)
+    y = (shifted - mean) * (inverse * tf.reshape(gamma, [-1])) + tf.reshape(beta, [-1])
+
+    def backward(dy: Any) -> Sequence[Any]:
+        dy = _flattened(tf.ensure_shape(dy, x.shape))
+        dx, *d_weights = _backward(dy, shifted, mean, inverse, gamma, _reduced)
+        return [_shaped_like(x, dx), *(tf.reshape(d, layout) for d in d_weights)]
 
     return _shaped_like(x, y), backward
 
@@ -72,9 +97,12 @@ def _forward(x: Any, gamma: Any, beta: Any, epsilon: Any) -> Sequence[Any]:
     return shifted * scale + (tf.reshape(beta, [-1]) - mean * scale), shifted, mean, inverse
 
 
-def _backward(dy: Any, shifted: Any, mean: Any, inverse: Any, gamma: Any) -> Sequence[Any]:
-    d_beta = _summed(dy)
-    d_gamma = (_summed(dy * shifted) - mean * d_beta) * inverse
+def _backward(
+    dy: Any, shifted: Any, mean: Any, inverse: Any, gamma: Any, summed: Any = None
+) -> Sequence[Any]:
+    summed = summed or _summed
+    d_beta = summed(dy)
+    d_gamma = (summed(dy * shifted) - mean * d_beta) * inverse
     scale, count = tf.reshape(gamma, [-1]), _positions(dy)
     slope = _pooled(d_gamma * scale, gamma.shape) / count * inverse * inverse
     offset = _pooled(d_beta * scale, gamma.shape) / count * inverse - mean * slope

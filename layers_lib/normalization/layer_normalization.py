@@ -49,6 +49,8 @@ def layer_norm(
         [[-2.000, 12.000]]
         >>> layer_norm(np.array([[1, 3], [2, 7]]), axis=0.0, epsilon=0)
         [[-1.000000, -1.000000], [1.000000, 1.000000]]
+        >>> layer_norm([[1.0], [3.0]], axis=np.arange(2))
+        [[-1.000], [1.000]]
 
     References:
         Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.
@@ -170,7 +172,7 @@ def _normalize(
         # A mask that is constant along `axes` keeps or drops whole groups: no statistic changes.
         spread = _tensors.leading("mask", mask, x.shape)
         mask = spread if axes[0] < mask.shape.rank else None
-    return tf.cast(standardize(tf.cast(x, wide), gamma, beta, axes, epsilon, mask), dtype)
+    return tf.cast(standardize(x, wide, gamma, beta, axes, epsilon, mask), dtype)
 
 
 def _checked_axis(axis: Any) -> Axis:

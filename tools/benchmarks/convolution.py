@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 import numpy as np
-from absl import app
 from keras import layers
 
 import layers_lib as ll
@@ -72,12 +71,9 @@ def cases() -> Iterator[timing.Case]:
     )
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected arguments: {' '.join(argv[1:])}")
-    keras.utils.set_random_seed(0)
+def main() -> None:
     timing.compare(cases(), peer="Keras")
 
 
 if __name__ == "__main__":
-    app.run(main)
+    timing.run(main)

@@ -1,10 +1,9 @@
 """Times `GroupNorm` and `InstanceNorm` against Keras's `GroupNormalization`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import keras
 import numpy as np
-from absl import app
 
 import layers_lib as ll
 from benchmarks import timing
@@ -28,11 +27,9 @@ def cases() -> Iterator[timing.Case]:
         yield timing.Case(f"{name}, sizes unknown", ours, peer, inputs, unknown_axes=(0, 1))
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected arguments: {' '.join(argv[1:])}")
+def main() -> None:
     timing.compare(cases(), peer="Keras")
 
 
 if __name__ == "__main__":
-    app.run(main)
+    timing.run(main)

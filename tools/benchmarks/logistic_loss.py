@@ -2,12 +2,11 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from absl import app
 
 import layers_lib as ll
 from benchmarks import timing
@@ -20,6 +19,7 @@ def usual_loss(levels: Any, parameters: Any, layout: str) -> Any:
 
     Written from Salimans, Karpathy, Chen and Kingma, 2017, arXiv:1701.05517, for 8-bit RGB.
     """
+    parameters = tf.cast(parameters, tf.float32)
     x = tf.cast(levels, tf.float32) / 127.5 - 1
     logits, rest = tf.split(parameters, [COMPONENTS, 9 * COMPONENTS], axis=-1)
     positions = tf.shape(x)[:-1]
@@ -65,11 +65,9 @@ def cases() -> Iterator[timing.Case]:
         )
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected arguments: {' '.join(argv[1:])}")
+def main() -> None:
     timing.compare(cases(), peer="Usual formula")
 
 
 if __name__ == "__main__":
-    app.run(main)
+    timing.run(main)

@@ -1,19 +1,26 @@
 """Times a forward plus backward pass against a peer's, and prints a Markdown table."""
 
+import contextlib
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
-from absl import flags
+from absl import app, flags
+
+from layers_conform.errors import UsageError
+from layers_conform.running.environment import existing_device
 
 ROUNDS = flags.DEFINE_integer("rounds", 30, "Timed calls of each side.", lower_bound=1)
+DEVICE = flags.DEFINE_string("device", "CPU:0", "Where to run, such as GPU:0.")
 
 MODES = {"Graph": False, "XLA": True}
-_WARM_UP_CALLS = 3
+_WARM_UP_CALLS = 3  # Compilation falls within them.
+_TF32_TOLERANCE = 1e-2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,23 +47,15 @@ class Case:
     unknown_axes: Sequence[int] = ()
 
 
-def forward_and_backward(
-    forward: Callable[..., Any],
-    inputs: Sequence[Any],
-    *,
-    jit_compile: bool,
-    unknown_axes: Sequence[int] = (),
-) -> Callable[[], list[Any]]:
-    """Returns a traced step that gives the output and the gradients of `forward(*inputs)`."""
-    tensors = [tf.convert_to_tensor(x) for x in inputs]
+def training_step(
+    forward: Callable[..., Any], inputs: Sequence[Any]
+) -> tuple[Callable[..., list[Any]], list[Any]]:
+    """Returns a function that gives the output and gradients of `forward`, and its arguments."""
+    tensors = [tf.identity(x) for x in inputs]
     output = forward(*tensors)
     # An argument, and random: a compiler would fold a constant into the backward pass.
     cotangent = tf.random.stateless_normal(output.shape, seed=[0, 0], dtype=output.dtype)
     weights = list(getattr(forward, "trainable_variables", []))
-
-    def signature(x: Any) -> tf.TensorSpec:
-        sizes = [None if axis in unknown_axes else size for axis, size in enumerate(x.shape)]
-        return tf.TensorSpec(sizes, x.dtype)
 
     def step(cotangent: Any, *tensors: Any) -> list[Any]:
         floats = [x for x in tensors if x.dtype.is_floating]
@@ -65,7 +64,23 @@ def forward_and_backward(
             output = forward(*tensors)
         return [output, *tape.gradient(output, floats + weights, cotangent)]
 
-    arguments = [cotangent, *tensors]
+    return step, [cotangent, *tensors]
+
+
+def forward_and_backward(
+    forward: Callable[..., Any],
+    inputs: Sequence[Any],
+    *,
+    jit_compile: bool,
+    unknown_axes: Sequence[int] = (),
+) -> Callable[[], list[Any]]:
+    """Returns the training step of `forward(*inputs)`, traced."""
+
+    def signature(x: Any) -> tf.TensorSpec:
+        sizes = [None if axis in unknown_axes else size for axis, size in enumerate(x.shape)]
+        return tf.TensorSpec(sizes, x.dtype)
+
+    step, arguments = training_step(forward, inputs)
     function = tf.function(step, jit_compile=jit_compile)
     traced = function.get_concrete_function(*map(signature, arguments))
     return lambda: traced(*arguments)
@@ -85,10 +100,12 @@ def median_seconds(steps: Sequence[Callable[[], Any]], rounds: int) -> list[floa
 
 def check_agreement(case: Case, ours: Sequence[Any], peer: Sequence[Any]) -> None:
     """Raises `ValueError` unless both sides gave the same output and gradients."""
+    # A GPU's matrix products keep 10 bits by default, and that default is what is timed.
+    tolerance = max(case.tolerance, _TF32_TOLERANCE * ("GPU" in ours[0].device))
     for index, (mine, theirs) in enumerate(zip(ours, peer, strict=True)):
         mine, theirs = (np.asarray(x, np.float64).ravel() for x in (mine, theirs))
         difference, size = np.linalg.norm(mine - theirs), np.linalg.norm(theirs)
-        if not difference <= case.tolerance * size:
+        if not difference <= tolerance * size:
             what = f"gradient {index}" if index else "the output"
             raise ValueError(
                 f"{case.name}: the two sides differ in {what}, by {difference:.3g} in a norm of "
@@ -96,18 +113,55 @@ def check_agreement(case: Case, ours: Sequence[Any], peer: Sequence[Any]) -> Non
             )
 
 
+def print_table(rows: Iterable[Sequence[Any]]) -> None:
+    """Prints a heading and rows as Markdown, each as soon as it is known."""
+    for index, cells in enumerate(rows):
+        line = f"| {' | '.join(map(str, cells))} |"
+        print(line if index else f"\n{line}\n|{'---|' * len(cells)}", flush=True)
+
+
 def compare(cases: Iterable[Case], *, peer: str, rounds: int | None = None) -> None:
     """Prints a row for each case and mode. `peer` is the heading of the peer's column."""
-    print(f"| Case | Mode | {peer} | layers_lib | Speed-up |\n|---|---|--:|--:|--:|")
+    print_table(_compared(cases, peer, rounds or ROUNDS.value))
+
+
+def _compared(cases: Iterable[Case], peer: str, rounds: int) -> Iterator[Sequence[str]]:
+    yield "Case", "Mode", peer, "layers_lib", "Speed-up"
     for case in cases:
         for mode, jit_compile in MODES.items():
-            steps = [
-                forward_and_backward(
-                    side, case.inputs, jit_compile=jit_compile, unknown_axes=case.unknown_axes
-                )
-                for side in (case.ours, case.peer)
-            ]
-            check_agreement(case, *(step() for step in steps))
-            ours, theirs = median_seconds(steps, rounds or ROUNDS.value)
-            times = f"{theirs * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {theirs / ours:.2f}x"
-            print(f"| {case.name} | {mode} | {times} |", flush=True)
+            ours, theirs = median_seconds(agreeing_steps(case, jit_compile), rounds)
+            times = f"{theirs * 1e3:.1f} ms", f"{ours * 1e3:.1f} ms", f"{theirs / ours:.2f}x"
+            yield case.name, mode, *times
+
+
+def agreeing_steps(case: Case, jit_compile: bool) -> list[Callable[[], list[Any]]]:
+    """Returns our step and the peer's, once sure that they compute the same."""
+    steps = [
+        forward_and_backward(
+            side, case.inputs, jit_compile=jit_compile, unknown_axes=case.unknown_axes
+        )
+        for side in (case.ours, case.peer)
+    ]
+    check_agreement(case, *(step() for step in steps))
+    return steps
+
+
+def on_device() -> contextlib.AbstractContextManager[Any]:
+    """Places what follows on `--device`, which must exist."""
+    try:
+        return tf.device(existing_device(DEVICE.value))
+    except UsageError as error:
+        raise app.UsageError(str(error)) from None
+
+
+def run(main: Callable[[], None]) -> None:
+    """Parses the flags, and calls a benchmark's `main` on the device."""
+
+    def placed(argv: Sequence[str]) -> None:
+        if len(argv) > 1:
+            raise app.UsageError(f"Unexpected arguments: {' '.join(argv[1:])}")
+        keras.utils.set_random_seed(0)
+        with on_device():
+            main()
+
+    app.run(placed)

@@ -27,9 +27,16 @@ _MIN_RADIUS, _MAX_RADIUS = 1e-14, 20.0
 _BLOCK_ELEMENTS = 2**18
 
 
-def negative_log_likelihood(level: Any, parameters: Any, mixture: Mixture) -> Any:
-    """Scores `[positions, channels]` levels under `[positions, parameters]`. -1 gives NaN."""
-    kernel = _Kernel(mixture.layout, mixture.grid.top, mixture.floor)
+def negative_log_likelihood(level: Any, parameters: Any, mixture: Mixture, wide: tf.DType) -> Any:
+    """Scores `[positions, channels]` levels under `[positions, parameters]`, in the dtype `wide`.
+
+    A level of -1 gives NaN.
+    """
+    kernel = _Kernel(
+        mixture.layout, mixture.grid.top, mixture.floor, wide, _blockwise.is_cpu_host()
+    )
+    if kernel.on_cpu:  # An accelerator moves fewer bytes if they are transposed before the cast.
+        parameters = tf.cast(parameters, wide)
 
     def tuned(parameters: Any) -> tuple[Any, _gradients.Backward]:
         if not _blockwise.can_help():
@@ -49,13 +56,17 @@ class _Kernel:
     layout: str
     top: int
     floor: float
+    wide: tf.DType
+    on_cpu: bool
 
     def score(self, parameters: Any, level: Any) -> tuple[Any, Callable[[Any], Any]]:
         """Returns each position's loss, and a function from its cotangent to its gradient."""
         channels, half_bin = level.shape[1], 1 / self.top
         columns = locate(self.layout, parameters.shape[1], channels)
-        logits, means, raw_log_scales, raw_coefficients = _gather_columns(parameters, columns)
-        coarse, fine = place(level, self.top, parameters.dtype)
+        logits, means, raw_log_scales, raw_coefficients = (
+            tf.cast(x, self.wide) for x in _gather_columns(parameters, columns)
+        )
+        coarse, fine = place(level, self.top, self.wide)
         places = tf.concat([coarse, tf.where(level >= 0, fine, math.nan)], 1)
         coarse, fine = _gather_columns(places, np.arange(2 * channels).reshape(2, channels, 1))
         x = coarse + fine
@@ -65,7 +76,7 @@ class _Kernel:
         if channels > 1:
             coefficients = tf.tanh(raw_coefficients)
             shifts = [_sum(coefficients[pairs_into(c)] * x[:c]) for c in range(1, channels)]
-            distance -= tf.stack([tf.zeros_like(shifts[0]), *shifts])
+            distance -= self._after_a_row_of_zeros(shifts)
         log_scales = tf.maximum(raw_log_scales, self.floor)
         inverse_scales = tf.exp(-log_scales)
         a = (distance + (fine + half_bin)) * inverse_scales
@@ -100,11 +111,20 @@ class _Kernel:
                 d_shifts = tf.concat([d_means[c] * x[:c] for c in range(1, channels)], 0)
                 blocks.append(d_shifts * (1 - tf.square(coefficients)))
             rows = tf.reshape(tf.concat(blocks, 0), [parameters.shape[1], tf.shape(parameters)[0]])
-            # A scatter: XLA would fuse a gather, and all of the above, into one unvectorized loop.
             targets = np.concatenate([indices.ravel() for indices in columns])
+            if not self.on_cpu:
+                return tf.transpose(tf.gather(tf.cast(rows, parameters.dtype), np.argsort(targets)))
+            # A scatter: XLA would fuse a gather, and all of the above, into one unvectorized loop.
             return tf.transpose(tf.math.unsorted_segment_sum(rows, targets, len(targets)))
 
         return tf.math.log(prior_total / posterior_total) - peak, backward
+
+    def _after_a_row_of_zeros(self, rows: list[Any]) -> Any:
+        if self.on_cpu:
+            return tf.stack([tf.zeros_like(rows[0]), *rows])
+        # A GPU would store the stack, and once for each use.
+        margins = ([[1 + i, len(rows) - 1 - i], [0, 0], [0, 0]] for i in range(len(rows)))
+        return tf.add_n([tf.pad(row[None], m) for row, m in zip(rows, margins, strict=True)])
 
     def __call__(self, parameters: Any, level: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         """Returns each position's loss and gradient, in one pass while they are in the cache."""

@@ -237,13 +237,16 @@ def _nats(
 ) -> Any:
     """Returns each position's loss, in at least `dtype` and float32, and 0 where masked."""
     y_true, y_pred = _tensors.as_tensor(y_true), _tensors.as_tensor(y_pred)
-    y_pred = tf.cast(y_pred, _tensors.wide_dtype(_tensors.float_dtype(y_pred.dtype), dtype))
+    y_pred = tf.cast(y_pred, _tensors.float_dtype(y_pred.dtype))
+    wide = _tensors.wide_dtype(y_pred.dtype, dtype)
     channels = _channels(y_true, y_pred)
     size = mixture.checked_size(y_pred, channels)
     level = mixture.grid.levels_of(y_true)
     if mask is not None:
         real = _tensors.leading("mask", _tensors.as_tensor(mask, tf.bool), y_pred.shape[:-1])
-        level, y_pred = (tf.where(real[..., None], x, 0) for x in (level, y_pred))
+        level, y_pred = (
+            tf.where(real[..., None], x, tf.zeros((), x.dtype)) for x in (level, y_pred)
+        )
 
     shapes = tf.shape(y_true), tf.shape(y_pred)
     positions = shapes[1][:-1]
@@ -257,7 +260,7 @@ def _nats(
     ]
     with tf.control_dependencies(checks):
         level = tf.reshape(tf.where(aligned, level, -1), [-1, channels])
-    nats = negative_log_likelihood(level, tf.reshape(y_pred, [-1, size]), mixture)
+    nats = negative_log_likelihood(level, tf.reshape(y_pred, [-1, size]), mixture, wide)
     nats = tf.ensure_shape(tf.reshape(nats, positions), y_pred.shape[:-1])
     return nats if mask is None else tf.where(real, nats, 0)
 

@@ -29,18 +29,22 @@ class Workload:
     inputs: Sequence[Any]
     variables: Sequence[Any]
 
-    def step(self, name: str, *, jit_compile: bool) -> Callable[[], list[Any]]:
-        """Returns a traced training step that gives the loss and the weights' gradients."""
+    def training_step(self, name: str) -> Callable[..., list[Any]]:
+        """Returns a function of the inputs that gives the loss and the weights' gradients."""
         weights = [variable for variable in self.variables if variable.trainable]
 
-        @tf.function(jit_compile=jit_compile, autograph=False)
         def step(*inputs: Any) -> list[Any]:
             with tf.GradientTape() as tape:
                 outputs = tf.cast(self.variants[name](*inputs), tf.float32)
                 loss = tf.reduce_mean(outputs * outputs)
             return [loss, *tape.gradient(loss, weights)]
 
-        return lambda: step(*self.inputs)
+        return step
+
+    def step(self, name: str, *, jit_compile: bool) -> Callable[[], list[Any]]:
+        """Returns the training step, traced, on its inputs."""
+        traced = tf.function(self.training_step(name), jit_compile=jit_compile, autograph=False)
+        return lambda: traced(*self.inputs)
 
 
 class Branch(keras.Layer):
@@ -81,9 +85,11 @@ def _normal(*shape: int) -> Any:
     return tf.random.stateless_normal(shape, [0, 0])
 
 
-def mlp(depth: int = 32, *, rate: float = 0.1) -> Workload:
+def mlp(
+    depth: int = 32, *, rate: float = 0.1, tokens: int = TOKENS, width: int = WIDTH
+) -> Workload:
     """Residual MLP blocks."""
-    blocks = _built(depth, WIDTH, residual=True, rate=rate)
+    blocks = _built(depth, width, residual=True, rate=rate)
     budgeted = ll.RecomputeStack(blocks, memory_budget=BUDGET_MIB * MIB)
     variants = {
         "Plain": _in_turn(blocks, _training),
@@ -93,7 +99,7 @@ def mlp(depth: int = 32, *, rate: float = 0.1) -> Workload:
         "RecomputeStack": _training(ll.RecomputeStack(blocks)),
         f"RecomputeStack, {BUDGET_MIB} MiB budget": _training(budgeted),
     }
-    return Workload(variants, [_normal(TOKENS, WIDTH)], budgeted.variables)
+    return Workload(variants, [_normal(tokens, width)], budgeted.variables)
 
 
 def reversible(depth: int, *, tokens: int = TOKENS, rate: float = 0.1) -> Workload:

@@ -1,0 +1,89 @@
+"""What the TPU and GPU compilers say of our layers and their peers. Nothing is run."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from absl import app, flags
+
+from benchmarks import group_norm, layer_norm, logistic_loss, timing
+from benchmarks.memory import workloads
+from benchmarks.memory.workloads import MIB
+from layers_conform.compilers.process import CHIPS, Compiler, Cost, compiler
+from layers_conform.errors import CannotRun
+from layers_conform.running import hlo
+
+# Larger than on the CPU: a TPU pads the last axis to 128, and keeps small arrays on the chip.
+_MEMORY: dict[str, tuple[Callable[[], workloads.Workload], list[str]]] = {
+    "24 residual MLP blocks": (
+        functools.partial(workloads.mlp, 24, tokens=16384, width=512),
+        ["Plain", "Recompute", "RecomputeStack"],
+    ),
+    "Cross entropy": (
+        functools.partial(workloads.cross_entropy, 0.0),
+        ["Keras", "chunked_cross_entropy"],
+    ),
+}
+_TRAFFIC = {"LayerNorm": layer_norm, "GroupNorm": group_norm, "Logistic loss": logistic_loss}
+_REPORTS = ["traffic", "memory"]
+_TIME_LIMIT = 1800
+
+CHIP = flags.DEFINE_enum("chip", "tpu", list(CHIPS), "The compiler to ask.")
+REPORTS = flags.DEFINE_multi_enum("report", _REPORTS, _REPORTS, "What to report.")
+
+
+def cost(chip: Compiler, step: Callable[..., Any], arguments: Sequence[Any]) -> Cost:
+    return chip.compile(hlo.for_device(chip.chip.device_type, step, *arguments), _TIME_LIMIT)
+
+
+def traffic(chip: Compiler, case: timing.Case, dtype: str) -> list[int]:
+    """Returns the bytes that a training step accesses, for the peer and for us."""
+    tensors = [tf.constant(x) for x in case.inputs]
+    tensors = [tf.cast(x, dtype) if x.dtype.is_floating else x for x in tensors]
+    steps = (timing.training_step(side, tensors) for side in (case.peer, case.ours))
+    return [cost(chip, *step).bytes_accessed for step in steps]
+
+
+def _traffic_rows(chip: Compiler) -> Iterator[Sequence[Any]]:
+    yield "Work", "Policy", "Peer's MiB accessed", "Ours", "Ours over the peer's"
+    for title, module in _TRAFFIC.items():
+        for policy in map(keras.DTypePolicy, ("float32", "mixed_bfloat16")):
+            keras.config.set_dtype_policy(policy)
+            for case in (case for case in module.cases() if not case.unknown_axes):
+                peer, ours = traffic(chip, case, policy.compute_dtype)
+                figures = f"{peer / MIB:.0f}", f"{ours / MIB:.0f}", f"{ours / peer:.2f}"
+                yield f"{title}, {case.name}", policy.name, *figures
+    keras.config.set_dtype_policy("float32")
+
+
+def _memory_rows(chip: Compiler) -> Iterator[Sequence[Any]]:
+    yield "Work", "Variant", "Device MiB", "Less", "Scratch MiB", "Less"
+    for title, (make, names) in _MEMORY.items():
+        workload, plain = make(), None
+        for name in names:
+            found = cost(chip, workload.training_step(name), workload.inputs)
+            plain = plain or found
+            cells = [
+                f"{ours / MIB:,.0f} | {theirs / max(ours, 1):.1f}x"
+                for ours, theirs in [
+                    (found.memory_bytes, plain.memory_bytes),
+                    (found.scratch_bytes, plain.scratch_bytes),
+                ]
+            ]
+            yield title, name, *cells
+
+
+def main() -> None:
+    try:
+        chip = compiler(CHIP.value)
+    except CannotRun as reason:
+        raise app.UsageError(str(reason)) from None
+    for name, rows in zip(_REPORTS, (_traffic_rows, _memory_rows), strict=True):
+        if name in REPORTS.value:
+            timing.print_table(rows(chip))
+
+
+if __name__ == "__main__":
+    timing.run(main)
