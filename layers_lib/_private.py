@@ -179,7 +179,7 @@ def saved_kind(layer: Any) -> str:
 
 def parts(layer: Any) -> list[Any]:
     """Returns `layer`, every layer within it, and the bare ops of their functional graphs."""
-    found = {}
+    found: dict[int, Any] = {}
     for each in layer._flatten_layers():
         graph = functional_graph(each)
         found |= {id(part): part for part in (each, *(graph.operations if graph else ()))}

@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 
 
 def find(flag: str, folder: str | Path, suffixes: Collection[str], kind: str) -> list[Path]:
-    """Returns the files with these suffixes, in any case and at any depth. Hidden ones are strays."""
+    """Returns the files with these suffixes, in any case and at any depth, but no hidden ones."""
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise ExampleError(f"--{flag}={folder} is not a folder.")

@@ -55,7 +55,7 @@ def carry_out(experiment: Experiment) -> None:
         _carry_out(experiment, settings, strategy)
     except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
         raise ExampleError(
-            "A worker was lost or has stopped. Start them all again, with the same flags, to resume."
+            "A worker was lost or has stopped. To resume, start them all with the same flags."
         ) from error
 
 

@@ -2,7 +2,8 @@
 
     python -m layers_lib.examples.long_text --output_dir=DIR --text=FILE
 
-Writes model.keras, vocabulary.json, memory.png, curves.png and metrics.json. Run it again to resume.
+Writes model.keras, vocabulary.json, memory.png, curves.png and metrics.json. Run it again to
+resume.
 """
 
 import functools
@@ -69,7 +70,8 @@ def lean_loss(model: Any, batch: Any) -> Any:
 
 def measure(path: Path, tokens: Array, batch_size: int, length: int) -> dict[str, Any]:
     """Returns `(length, loss, MiB)` of a training step of each model, at several lengths."""
-    model, readings = keras.models.load_model(path), {}
+    model = keras.models.load_model(path)
+    readings: dict[str, list[tuple[int, float, float]]] = {}
     for name, loss in (("plain", plain_loss), ("lean", lean_loss)):
         readings[name] = rows = []
         for size in (length // 8, length // 4, length // 2, length):
@@ -139,8 +141,9 @@ def main() -> None:
         validation=(each_once(corpus.validation),),
         finish=functools.partial(finish, corpus),
         summary="Bits per byte on {test_bytes:,} test bytes: {test_bits_per_byte:.3f}, against "
-        "{xz_bits_per_byte:.3f} for xz. A step on {length:,} tokens a row takes {peak_mib:.0f} MiB; "
-        "the plain model takes {plain_peak_mib_at_a_quarter_of_the_length:.0f} MiB for a quarter of them.",
+        "{xz_bits_per_byte:.3f} for xz. A step on {length:,} tokens a row takes {peak_mib:.0f} "
+        "MiB; the plain model takes {plain_peak_mib_at_a_quarter_of_the_length:.0f} MiB for a "
+        "quarter of them.",
         results=["vocabulary.json", "memory.png"],
         flags=[LENGTH, BLOCKS, VOCABULARY],
     )

@@ -19,7 +19,7 @@ def checked(update_freq: Any) -> int | str:
 
 
 def passes_a_multiple(before: int, after: int, update_freq: int | str) -> bool:
-    """Whether steps `before + 1` to `after` include one to act on. `fit` may take several at once."""
+    """Whether steps `before + 1` to `after` include one to act on. `fit` may take several."""
     return isinstance(update_freq, int) and after // update_freq > before // update_freq
 
 

@@ -91,6 +91,6 @@ class TunerCallback(keras.callbacks.Callback):
     def _missing(self, logs: Mapping[str, Any]) -> ValueError:
         scalars = [name for name, value in logs.items() if not np.ndim(value)]
         return ValueError(
-            f"`monitor` must be one of the numbers that `fit` logs, {scalars}. For those that start "
-            f"with 'val_', give `fit` validation data. Received: monitor={self.monitor!r}"
+            f"`monitor` must be one of the numbers that `fit` logs, {scalars}. For those that "
+            f"start with 'val_', give `fit` validation data. Received: monitor={self.monitor!r}"
         )

@@ -151,5 +151,5 @@ def nearby_pivot(x: Any, axes: Sequence[int], dtype: tf.DType) -> Any:
 
 
 def one_pass_variance(mean: Any, mean_square: Any) -> Any:
-    """Rounding can make the difference negative. `abs` mends that and, unlike `maximum`, keeps NaN."""
+    """Rounding can make the difference negative. `abs`, unlike `maximum`, keeps NaN too."""
     return tf.abs(mean_square - tf.square(mean))

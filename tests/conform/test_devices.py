@@ -70,11 +70,9 @@ def test_a_host_op_or_a_shape_that_depends_on_the_data_fails(tpu, function, sayi
 
 
 def test_the_compiler_itself_can_refuse(tpu):
-    def too_large(x):
-        return tf.sort(tf.tile(x, [2**14, 1]) + tf.range(2.0**20))
-
+    too_large = tf.TensorSpec([2**16, 2**17])  # A shape alone: nothing here holds its 32 GiB.
     with pytest.raises(Violation, match=r"TPU v5e compiler refuses it.*RESOURCE_EXHAUSTED"):
-        tpu.compile(hlo.for_device("TPU", too_large, tf.zeros((1, 2**20))))
+        tpu.compile(hlo.for_device("TPU", tf.sin, too_large))
 
 
 def test_a_compilation_has_a_time_limit_and_the_next_one_works(tpu):

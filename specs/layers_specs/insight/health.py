@@ -60,7 +60,8 @@ def tensor_health(x: Array) -> Any:
     raises={
         "not a Keras": "find_nonfinite(abs, np.ones((1, 2)))",
         "no loss": "find_nonfinite(keras.layers.Dense(1), np.ones((1, 2)), np.ones((1, 1)))",
-        "inside a": "tf.function(lambda: find_nonfinite(keras.layers.ReLU(), 1.0), autograph=False)()",
+        "inside a": "tf.function(lambda: find_nonfinite(keras.layers.ReLU(), 1.0), "
+        "autograph=False)()",
     },
 )
 def find_nonfinite(
