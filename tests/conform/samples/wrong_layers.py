@@ -101,6 +101,13 @@ class CallsNumpy(plain.LayerNorm):
         return tf.constant(super().real(x, mask).numpy())
 
 
+@caught_by("execution", "LayerNorm", saying="As traced for a GPU")
+class WrongOnlyOnAGpu(plain.LayerNorm):
+    def deviation(self, variance):
+        is_tuned = "GPU" in variance.device
+        return super().deviation(tf.stop_gradient(variance) if is_tuned else variance)
+
+
 @caught_by("execution", "LayerNorm", saying="Under XLA")
 class HostOnlyOp(plain.LayerNorm):
     def real(self, x, mask):

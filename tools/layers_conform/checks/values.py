@@ -23,7 +23,7 @@ from layers_conform.checks.agreement import (
 )
 from layers_conform.errors import Unsuitable
 from layers_conform.running import modes
-from layers_conform.running.instance import Instance, to_numpy
+from layers_conform.running.instance import Instance, Run, to_numpy
 from layers_conform.trial import Trial
 from layers_specs import Array, Hard, Weight
 
@@ -178,8 +178,13 @@ def _harder_shapes(case: Case) -> Iterator[Case]:
                 yield resized(case, sizes, note)
 
 
-def _agree_if_defined(trial: Trial, case: Case, policy: Policy) -> None:
-    """Compares values, and requires finite gradients, where the dtype can hold the result."""
+def _agree_if_defined(
+    trial: Trial, case: Case, policy: Policy, reused: tuple[Instance, Run] | None = None
+) -> None:
+    """Compares values, and requires finite gradients, where the dtype can hold the result.
+
+    `reused` is set up for a case that differs only in its inputs' values.
+    """
     trial.case = case = policy.rounded(case)
     if case.spec.self_referential:  # An overflow to infinity may be right, but NaN is not.
         has_nan = any(np.isnan(output).any() for output in evaluate(case).outputs)
@@ -188,8 +193,13 @@ def _agree_if_defined(trial: Trial, case: Case, policy: Policy) -> None:
     results = [*expected.outputs, *expected.state.values()]
     if max(map(largest, results)) > np.sqrt(policy.largest) * 16:
         raise Unsuitable
-    instance = Instance(trial.target, case, policy).build().load()
-    run = modes.eager(instance)
+    if reused:
+        instance, run = reused
+        instance.case = case
+        instance.restore_state()
+    else:
+        instance = Instance(trial.target, case, policy).build().load()
+        run = modes.eager(instance)
     run_and_compare(trial, instance, run, expected)
     if case.spec.differentiable and policy is FLOAT32:
         gradients = run(case.inputs, random_cotangents(case, expected, policy)).gradients
@@ -253,6 +263,36 @@ def execution(trial: Trial) -> None:
                 lambda case: agree(trial, case, mode=modes.fit, gradients=not is_score),
                 where=_suits_fit,
             )
+    if trial.thorough:
+        with trial.circumstance("as traced for a GPU"):
+            _device_routes(trial)
+
+
+def _device_routes(trial: Trial) -> None:
+    """Judges the code that a target keeps for accelerators, if it has any."""
+
+    def branches(case: Case) -> bool:
+        with contextlib.suppress(Unsuitable):
+            expected, cotangents = evaluate_checked(case), None
+            if case.spec.differentiable:
+                cotangents = random_cotangents(case, expected, FLOAT32)
+            instance = Instance(trial.target, case).build().load()
+            return modes.depends_on_the_device(instance, cotangents)
+        return False
+
+    def body(case: Case) -> None:
+        if not branches(case):
+            raise Unsuitable
+        trial.case = case = FLOAT32.rounded(case)
+        instance = Instance(trial.target, case).build().load()
+        run = modes.as_for_a_gpu(instance)
+        run_and_compare(trial, instance, run, evaluate_checked(case), gradients=True)
+        for harder in _harder_values(case):
+            with contextlib.suppress(Unsuitable):
+                _agree_if_defined(trial, harder, FLOAT32, (instance, run))
+
+    if any(map(branches, trial.search(3).varied(3, lambda _: True))):
+        trial.for_cases(4, body)
 
 
 def _suits_fit(case: Case) -> bool:

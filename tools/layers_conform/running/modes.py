@@ -41,6 +41,31 @@ def xla(instance: Instance) -> Run:
     return through(instance, tf.function(instance.forward_and_backward, jit_compile=True))
 
 
+def _under_a_gpu_scope(instance: Instance) -> Callable[[Tensors, Any], Tensors]:
+    def step(tensors: Tensors, cotangents: Any) -> Tensors:
+        with tf.device("/device:GPU:0"):
+            return instance.forward_and_backward(tensors, cotangents)
+
+    return step
+
+
+def as_for_a_gpu(instance: Instance) -> Run:
+    """Runs the ops that a target chooses for a GPU. XLA ignores the scope, so none is needed."""
+    return through(instance, tf.function(_under_a_gpu_scope(instance), jit_compile=True))
+
+
+def depends_on_the_device(instance: Instance, cotangents: list[Array] | None) -> bool:
+    """Whether the target traces other ops for a GPU than it does here."""
+
+    def ops(step: Callable[[Tensors, Any], Tensors]) -> list[str]:
+        traced = tf.function(step, jit_compile=True)
+        graph = traced.get_concrete_function(instance.tensors(), given).graph
+        return sorted(op.type for op in graph.get_operations())
+
+    given = None if cotangents is None else [tf.constant(c) for c in cotangents]
+    return ops(instance.forward_and_backward) != ops(_under_a_gpu_scope(instance))
+
+
 COMPILED: dict[str, Mode] = {"in a graph": graph, "under XLA": xla}
 
 
