@@ -18,7 +18,7 @@ class GradientMonitor(keras.callbacks.Callback):
     """A callback that writes the gradients of a stock `fit` to TensorBoard.
 
     For each variable it writes the histogram `gradients/NAME` and the scalar `gradient_norm/NAME`,
-    where `NAME` is the variable's path. `global_gradient_norm` is the norm of all together. They are
+    where `NAME` is the variable's path. `global_gradient_norm` is the norm of them all. They are
     the gradients that the real training step gives `model.optimizer`, with XLA on or off: without
     loss scaling, before clipping and accumulation, and summed over replicas. A sparse gradient
     counts as the dense one. A histogram holds the finite entries, and the norms show any others.
