@@ -1,6 +1,8 @@
+import functools
 import gzip
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,10 +10,13 @@ import sys
 import keras
 import numpy as np
 import pytest
-from absl.testing import flagsaver
+import record
+from example_runs import contents, run
 
 from layers_lib.examples import _fashion_mnist, _output, shake_shake
 
+EXAMPLE = shake_shake
+run_example = functools.partial(run, EXAMPLE)
 TINY = ["--width=2", "--epochs=3", "--batch_size=16"]
 
 
@@ -30,35 +35,12 @@ def write_data(directory, seed=0):
     return directory
 
 
-def contents(directory):
-    return {path.name: path.read_bytes() for path in directory.iterdir()}
-
-
 @pytest.fixture(autouse=True)
 def _no_download(monkeypatch):
     def refuse():
         raise Exception("URL fetch failure")
 
     monkeypatch.setattr(keras.datasets.fashion_mnist, "load_data", refuse)
-
-
-def run_example(*arguments):
-    """Runs the program in this process and returns its exit status."""
-    with pytest.MonkeyPatch.context() as patch, flagsaver.flagsaver():
-        patch.setattr(sys, "argv", ["shake_shake", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            shake_shake.run()
-    return stop.value.code or 0
-
-
-@pytest.fixture
-def error_of(capsys):
-    def run(*arguments, status=1):
-        assert run_example(*arguments) == status
-        (line,) = capsys.readouterr().err.splitlines()
-        return line
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +98,16 @@ def test_a_killed_run_resumes_to_the_same_weights(finished, tmp_path, capsys):
     for actual, desired in zip(resumed.get_weights(), expected.get_weights(), strict=True):
         np.testing.assert_allclose(actual, desired, atol=1e-5)
     assert len(json.loads((tmp_path / "metrics.json").read_text())["history"]) == 3
+
+
+def test_a_run_of_an_earlier_release_resumes_to_that_releases_weights(tmp_path, capsys):
+    stored = record.RECORDS / "1/shake_shake"
+    shutil.copytree(stored / "interrupted", tmp_path, dirs_exist_ok=True)
+    assert run_example(*TINY, f"--data_dir={stored / 'data'}", f"--output_dir={tmp_path}") == 0
+    assert "Resuming after epoch 1 of 3" in capsys.readouterr().out
+    resumed, expected = (keras.models.load_model(d / "model.keras") for d in (tmp_path, stored))
+    for actual, desired in zip(resumed.get_weights(), expected.get_weights(), strict=True):
+        np.testing.assert_allclose(actual, desired, atol=1e-3)
 
 
 def test_a_finished_run_is_left_as_it_is(finished, error_of, tmp_path):
