@@ -13,6 +13,7 @@ from layers_lib.examples._program import ExampleError
 Array = np.ndarray[Any, Any]
 
 DEBIAN_DIR = Path("/usr/share/asterisk/sounds/en_US_f_Allison")
+_SHORTEST = 1000
 
 
 def load(folder: str | None, rate: int) -> list[Array]:
@@ -24,6 +25,8 @@ def load(folder: str | None, rate: int) -> list[Array]:
         )
     paths = _files.find("audio", DEBIAN_DIR if folder is None else folder, [".wav"], "WAV files")
     clips = [clip for clip in (read(path, rate) for path in paths) if len(clip)]
+    if 0 < (count := sum(map(len, clips))) < _SHORTEST:
+        raise ExampleError(f"--audio={folder} is too short: {count} samples, not {_SHORTEST}.")
     if 0 < len(clips) < 3:
         clips = np.array_split(np.concatenate(clips), 20)
     return [np.concatenate(part) for part in _files.split(clips, "WAV files that are not empty")]

@@ -27,7 +27,6 @@ def make_strategy(name: str, tpu: str | None = None) -> Any:
         return _multi_worker()
     if name == "tpu":
         try:
-            # With an address, it has no need to ask a cloud's metadata server for one.
             resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=tpu)
             tf.config.experimental_connect_to_cluster(resolver)
             tf.tpu.experimental.initialize_tpu_system(resolver)

@@ -31,6 +31,12 @@ WIDTH = flags.DEFINE_integer("width", 1, "Channels in the first block.", lower_b
 TRAIN_EXAMPLES = flags.DEFINE_integer(
     "train_examples", None, "The most examples in an epoch.", lower_bound=1
 )
+# Given a TPU's name instead, TensorFlow would ask a cloud's metadata server where it is.
+flags.register_validator(
+    TPU,
+    lambda x: not x or x == "local" or x.startswith("grpc://"),
+    "must be grpc://HOST:PORT, or local on a TPU's own machine",
+)
 flags.register_validator(LEARNING_RATE, lambda x: 0 < x < math.inf, "must be a positive number")
 
 DECIDING = (SEED, EPOCHS, BATCH_SIZE, LEARNING_RATE, WIDTH, TRAIN_EXAMPLES)

@@ -48,12 +48,9 @@ def train(
     epochs, seed = _program.EPOCHS.value, _program.SEED.value
     keras.utils.set_random_seed(seed)
     with strategy.scope():
-        model = compiled_model()
-        model.optimizer.build(model.trainable_variables)
+        model, variables = _with_variables(compiled_model())
     loop = _distribution.Loop(strategy, model, _program.BATCH_SIZE.value)
     print(f"Training {model.count_params():,} weights.", flush=True)
-    # Keras's own weight files leave out the state of the layers' seed generators.
-    variables = [*model.variables, *model.optimizer.variables]
     checkpoint = directory / _output.CHECKPOINT
     history = _restore(checkpoint, variables) if checkpoint.exists() else []
     if not _distribution.workers_agree(strategy, len(history)):
@@ -78,9 +75,16 @@ def train(
     if _program.STRATEGY.value == "default":
         return model, history
     # Scoring or saving a distributed model would need every worker.
-    plain = compiled_model()
-    plain.set_weights(model.get_weights())
+    plain, copies = _with_variables(compiled_model())
+    for copy, variable in zip(copies, variables, strict=True):
+        copy.assign(variable.numpy())
     return plain, history
+
+
+def _with_variables(model: Any) -> tuple[Any, list[Any]]:
+    """Keras's own weight files leave out the state of the layers' seed generators."""
+    model.optimizer.build(model.trainable_variables)
+    return model, [*model.variables, *model.optimizer.variables]
 
 
 def _save(path: Path, variables: Sequence[Any], history: History) -> None:

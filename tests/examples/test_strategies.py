@@ -27,8 +27,8 @@ def alone(tmp_path_factory):
 
 def assert_same_training(directory, other):
     found, due = (keras.models.load_model(d / "model.keras") for d in (directory, other))
-    for weight, value in zip(found.weights, due.get_weights(), strict=True):
-        np.testing.assert_allclose(weight.numpy(), value, atol=2e-5, err_msg=weight.path)
+    for a, b in zip(*([*m.weights, *m.optimizer.variables] for m in (found, due)), strict=True):
+        np.testing.assert_allclose(a.numpy(), b.numpy(), atol=2e-5, err_msg=a.path)
     histories = (metrics_in(d)["history"] for d in (directory, other))
     for epoch, expected in zip(*histories, strict=True):
         assert epoch | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, rel=1e-5)
@@ -97,7 +97,9 @@ def test_workers_need_their_cluster(config, tmp_path, monkeypatch, error_of):
     assert "in TF_CONFIG" in error_of(f"--output_dir={tmp_path}", "--strategy=multi-worker")
 
 
-@pytest.mark.parametrize("flags", [["--strategy=tpu"], ["--strategy=tpu", "--tpu="], ["--tpu=a"]])
+@pytest.mark.parametrize(
+    "flags", ["--strategy=tpu", "--strategy=tpu --tpu=", "--strategy=tpu --tpu=name", "--tpu=local"]
+)
 def test_a_tpu_is_never_looked_for(flags, tmp_path, monkeypatch, error_of):
     monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", pytest.fail)
-    assert "--tpu=ADDRESS" in error_of(f"--output_dir={tmp_path}", *flags, status=2)
+    assert "--tpu=" in error_of(f"--output_dir={tmp_path}", *flags.split(), status=2)
