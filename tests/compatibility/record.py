@@ -1,4 +1,4 @@
-"""Stores what no earlier record covers: `PYTHONPATH=specs:tools python record.py`.
+"""Stores what no earlier record covers: `make record`.
 
 Each run adds a numbered folder to `records/`. Nothing there is ever changed, since it stands for
 what users have stored and written.
@@ -9,6 +9,7 @@ import inspect
 import itertools
 import json
 import pkgutil
+import re
 import zipfile
 from pathlib import Path
 
@@ -56,14 +57,15 @@ def parameters(function):
 
     def default(parameter):
         value = parameter.default
-        return None if value is parameter.empty else getattr(value, "__name__", repr(value))
+        text = re.sub(r" at 0x\w+", "", getattr(value, "__name__", repr(value)))
+        return None if value is parameter.empty else text
 
     found = inspect.signature(function).parameters.values()
     return [[p.name, p.kind.name, default(p)] for p in found]
 
 
 def interface():
-    """The parameters of each public function, class and method, and each flag's default."""
+    """The parameters of each public function, class and method, and the flags."""
     found = {}
     for package in map(importlib.import_module, PACKAGES):
         for name in package.__all__:

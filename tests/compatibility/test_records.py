@@ -8,9 +8,10 @@ import keras
 import numpy as np
 import pytest
 import record
+import tensorflow as tf
 
 MODELS = sorted(record.RECORDS.glob("*/*.keras"))
-ADD = "Run tests/compatibility/record.py, which only adds."
+ADD = "Run `make record`, which only adds."
 
 
 def arrays(path, kind):
@@ -62,7 +63,9 @@ np.savez("served", *served)
 
 @pytest.mark.parametrize("path", sorted(record.RECORDS.glob("*/layers.keras")), ids=str)
 def test_every_layer_is_served_without_the_library(path, tmp_path):
-    keras.saving.load_model(path).export(tmp_path / "exported", verbose=False)
+    model = keras.saving.load_model(path)
+    signature = [tf.TensorSpec(x.shape, x.dtype) for x in model.inputs]
+    model.export(tmp_path / "exported", input_signature=[signature], verbose=False)
     command = [sys.executable, "-c", SERVE, path.with_suffix(".inputs.npz")]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
