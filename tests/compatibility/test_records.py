@@ -52,24 +52,29 @@ def test_everything_that_can_be_stored_has_been():
 
 
 SERVE = """
-import sys
+import pathlib, sys
 import numpy as np, tensorflow as tf
 for name in ("layers_lib", "layers_specs", "layers_conform"):
     sys.modules[name] = None
-served = tf.saved_model.load("exported").serve(list(np.load(sys.argv[1]).values()))
-np.savez("served", *served)
+exported = tf.saved_model.load("exported")
+for folder in map(pathlib.Path, sys.argv[1:]):
+    inputs = list(np.load(folder / "layers.inputs.npz").values())
+    np.savez(folder.name, *getattr(exported, f"serve{folder.name}")(inputs))
 """
 
 
-@pytest.mark.parametrize("path", sorted(record.RECORDS.glob("*/layers.keras")), ids=str)
-def test_every_layer_is_served_without_the_library(path, tmp_path):
-    model = keras.saving.load_model(path)
-    signature = [tf.TensorSpec(x.shape, x.dtype) for x in model.inputs]
-    model.export(tmp_path / "exported", input_signature=[signature], verbose=False)
-    command = [sys.executable, "-c", SERVE, path.with_suffix(".inputs.npz")]
+def test_every_layer_is_served_without_the_library(tmp_path):
+    archive, paths = keras.export.ExportArchive(), sorted(record.RECORDS.glob("*/layers.keras"))
+    for path in paths:
+        model = keras.saving.load_model(path)
+        signature = [tf.TensorSpec(x.shape, x.dtype) for x in model.inputs]
+        archive.track_and_add_endpoint(f"serve{path.parent.name}", model, [signature])
+    archive.write_out(tmp_path / "exported", verbose=False)
+    command = [sys.executable, "-c", SERVE, *(path.parent for path in paths)]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert_same_results(np.load(tmp_path / "served.npz").values(), path)
+    for path in paths:
+        assert_same_results(np.load(tmp_path / f"{path.parent.name}.npz").values(), path)
 
 
 def breaks(old, new):

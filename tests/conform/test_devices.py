@@ -11,6 +11,7 @@ import plain_layers
 import pytest
 import tensorflow as tf
 
+import layers_lib as ll
 from layers_conform.compilers import process
 from layers_conform.errors import UsageError, Violation
 from layers_conform.running import hlo
@@ -61,7 +62,7 @@ def counts_to_a_value(x):
     [
         (lambda x: on_the_host_in_the_backward_pass(x), "PyFunc"),
         (selects, "depends on the data"),
-        (counts_to_a_value, "depends on the data"),
+        (counts_to_a_value, "must be a compile-time constant"),
     ],
 )
 def test_a_host_op_or_a_shape_that_depends_on_the_data_fails(tpu, function, saying):
@@ -124,3 +125,18 @@ def test_a_missing_device_is_an_error(judge):
         UsageError, match="--device=GPU:7: TensorFlow sees no such device, only CPU:0"
     ):
         judge("LayerNorm", "reference", device="GPU:7")
+
+
+@pytest.mark.parametrize("shape", [[5, 5], [2, 5, 5]])
+def test_a_sparse_support_compiles_for_a_fixed_number_of_edges(tpu, shape):
+    layer = ll.DiffusionConv(4)
+    layer.build([(2, 5, 3), shape])
+
+    def step(x, indices, values):
+        with tf.GradientTape() as tape:
+            tape.watch([x, values])
+            y = layer([x, tf.SparseTensor(indices, values, shape)])
+        return [*map(tf.convert_to_tensor, tape.gradient(y, [x, values, layer.kernel], y))]
+
+    edges = tf.TensorSpec([7, len(shape)], tf.int64), tf.TensorSpec([7])
+    assert tpu.compile(hlo.for_device("TPU", step, tf.TensorSpec([2, 5, 3]), *edges)).flops > 0

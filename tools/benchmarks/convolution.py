@@ -11,7 +11,7 @@ import layers_lib as ll
 from benchmarks import timing
 
 
-def _case(name: str, shape: tuple[int, ...], ours: Any, stock: Sequence[Any]) -> timing.Case:
+def case(name: str, shape: tuple[int, ...], ours: Any, stock: Sequence[Any]) -> timing.Case:
     models = [keras.Sequential([keras.Input(shape[1:]), *stack]) for stack in ([ours], stock)]
     models[0].set_weights(models[1].get_weights())
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
@@ -38,32 +38,32 @@ def _stock_block(filters: int, norms: Sequence[Any]) -> Iterator[Any]:
 
 def cases() -> Iterator[timing.Case]:
     audio, images = (8, 4096, 64), (16, 32, 32, 64)
-    yield _case(
+    yield case(
         "1-D causal, dilation 8",
         audio,
         ll.Conv(64, 3, padding="causal", dilation_rate=8),
         [layers.Conv1D(64, 3, padding="causal", dilation_rate=8)],
     )
-    yield _case("2-D", images, ll.Conv(64, 3), [layers.Conv2D(64, 3, padding="same")])
-    yield _case(
+    yield case("2-D", images, ll.Conv(64, 3), [layers.Conv2D(64, 3, padding="same")])
+    yield case(
         "2-D separable",
         images,
         ll.Conv(64, 3, separable=True),
         [layers.SeparableConv2D(64, 3, padding="same")],
     )
-    yield _case(
+    yield case(
         "2-D, 4 groups",
         images,
         ll.Conv(64, 3, groups=4),
         [layers.Conv2D(64, 3, padding="same", groups=4)],
     )
-    yield _case(
+    yield case(
         "Block of two, layer norm",
         images,
         ll.ConvBlock(64, kernel_sizes=[3, 3]),
         list(_stock_block(64, [layers.LayerNormalization(epsilon=1e-6) for _ in range(2)])),
     )
-    yield _case(
+    yield case(
         "Block of two, batch norm",
         images,
         ll.ConvBlock(64, kernel_sizes=[3, 3], norm="batch"),

@@ -1,6 +1,7 @@
 """Times `LayerNorm` against Keras's `LayerNormalization`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,18 +12,24 @@ from benchmarks import timing
 SHAPES = [(32, 256, 768), (64, 32, 32, 64)]
 
 
-def cases() -> Iterator[timing.Case]:
+def of_norms(name: str, shape: Sequence[int], ours: Any, peer: Any) -> timing.Case:
+    """Gives two norms the same random `gamma` and `beta`."""
     rng = np.random.default_rng(0)
-    for shape in SHAPES:
-        ours, peer = ll.LayerNorm(), keras.layers.LayerNormalization(epsilon=1e-6)
-        weights = list(rng.normal(size=(2, shape[-1])))
-        for layer in (ours, peer):
-            layer.build(shape)
-            layer.set_weights(weights)
-        inputs = [rng.normal(size=shape).astype(np.float32)]
-        name = "x".join(map(str, shape))
-        yield timing.Case(name, ours, peer, inputs)
-        yield timing.Case(f"{name}, sizes unknown", ours, peer, inputs, unknown_axes=(0, 1))
+    weights = list(rng.normal(size=(2, shape[-1])))
+    for layer in (ours, peer):
+        layer.build(shape)
+        layer.set_weights(weights)
+    return timing.Case(name, ours, peer, [rng.standard_normal(shape, np.float32)])
+
+
+def case(shape: Sequence[int]) -> timing.Case:
+    peer = keras.layers.LayerNormalization(epsilon=1e-6)
+    return of_norms("x".join(map(str, shape)), shape, ll.LayerNorm(), peer)
+
+
+def cases() -> Iterator[timing.Case]:
+    for known in map(case, SHAPES):
+        yield from (known, known.with_sizes_unknown())
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,22 +47,25 @@ def usual_loss(levels: Any, parameters: Any, layout: str) -> Any:
     return -tf.reduce_logsumexp(joint, -1)
 
 
-def cases() -> Iterator[timing.Case]:
+def case(shape: Sequence[int], layout: str) -> timing.Case:
     rng = np.random.default_rng(0)
-    size = ll.mix_logistic_parameter_count(COMPONENTS, SHAPE[-1])
+    size = ll.mix_logistic_parameter_count(COMPONENTS, shape[-1])
     inputs = [
-        rng.integers(256, size=SHAPE, dtype=np.int32),
-        rng.normal(size=(*SHAPE[:-1], size)).astype(np.float32),
+        rng.integers(256, size=shape, dtype=np.int32),
+        rng.normal(size=(*shape[:-1], size)).astype(np.float32),
     ]
-    for layout, unknown_axes in [("t2t", ()), ("pixelcnn++", ()), ("t2t", (0, 1))]:
-        yield timing.Case(
-            f"{layout}, sizes unknown" if unknown_axes else layout,
-            functools.partial(ll.discretized_mix_logistic_loss, layout=layout),
-            functools.partial(usual_loss, layout=layout),
-            inputs,
-            tolerance=1e-3,  # The peer subtracts nearly equal sigmoids in float32.
-            unknown_axes=unknown_axes,
-        )
+    return timing.Case(
+        layout,
+        functools.partial(ll.discretized_mix_logistic_loss, layout=layout),
+        functools.partial(usual_loss, layout=layout),
+        inputs,
+        tolerance=1e-3,  # The peer subtracts nearly equal sigmoids in float32.
+    )
+
+
+def cases() -> Iterator[timing.Case]:
+    yield from (case(SHAPE, layout) for layout in ("t2t", "pixelcnn++"))
+    yield case(SHAPE, "t2t").with_sizes_unknown()
 
 
 def main() -> None:

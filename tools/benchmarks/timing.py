@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from absl import app, flags
 
+from benchmarks import resident
 from layers_conform.errors import UsageError
 from layers_conform.running.environment import existing_device
 
@@ -45,6 +46,9 @@ class Case:
     inputs: Sequence[Any]
     tolerance: float = 1e-4
     unknown_axes: Sequence[int] = ()
+
+    def with_sizes_unknown(self) -> "Case":
+        return dataclasses.replace(self, name=f"{self.name}, sizes unknown", unknown_axes=(0, 1))
 
 
 def training_step(
@@ -86,16 +90,19 @@ def forward_and_backward(
     return lambda: traced(*arguments)
 
 
-def median_seconds(steps: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
-    """Returns each step's median time. They take turns, so that drift affects all alike."""
+def median_seconds(
+    steps: Sequence[Callable[[], Any]], rounds: int, *, turn: int = 1, warm_up: int = _WARM_UP_CALLS
+) -> list[float]:
+    """Returns each step's median time. Turns of `turn` calls make drift affect all alike."""
     times: list[list[float]] = [[] for _ in steps]
-    for _ in range(_WARM_UP_CALLS + rounds):
+    while len(times[0]) < warm_up + rounds:
         for step, taken in zip(steps, times, strict=True):
-            start = time.perf_counter()
-            step()
-            tf.test.experimental.sync_devices()
-            taken.append(time.perf_counter() - start)
-    return [statistics.median(taken[_WARM_UP_CALLS:]) for taken in times]
+            for _ in range(turn):
+                start = time.perf_counter()
+                step()
+                tf.test.experimental.sync_devices()
+                taken.append(time.perf_counter() - start)
+    return [statistics.median(taken[warm_up:]) for taken in times]
 
 
 def check_agreement(case: Case, ours: Sequence[Any], peer: Sequence[Any]) -> None:
@@ -165,3 +172,28 @@ def run(main: Callable[[], None]) -> None:
             main()
 
     app.run(placed)
+
+
+def peak_mib(step: Callable[[], Any], device: str) -> float:
+    """Returns the memory that a warm step adds: resident on a CPU, else by the allocator."""
+    if device.startswith("CPU"):
+        return resident.peak_mib(step)
+    tf.config.experimental.reset_memory_stats(device)
+    before = tf.config.experimental.get_memory_info(device)["current"]
+    step()
+    tf.test.experimental.sync_devices()
+    return float(tf.config.experimental.get_memory_info(device)["peak"] - before) / 2**20
+
+
+def where_memory_shows(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns `function(device, *arguments)`. On a CPU that takes a process of its own."""
+    device = existing_device(DEVICE.value)
+    if not device.startswith("CPU"):
+        return function(device, *arguments)
+    with resident.new_process(for_memory=True) as call:
+        return call(_on_the_cpu, function, *arguments)
+
+
+def _on_the_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
+    tf.config.set_visible_devices([], "GPU")
+    return function("CPU:0", *arguments)

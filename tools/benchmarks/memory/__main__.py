@@ -1,10 +1,10 @@
 """Prints the tables of docs/memory.md and draws its plot: `python -m benchmarks.memory`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
-from absl import app, flags
+from absl import flags
 
 from benchmarks import timing
 from benchmarks.memory import measuring, workloads
@@ -30,16 +30,8 @@ PLOT = flags.DEFINE_string("plot", "memory_by_depth.png", "Where the depth repor
 flags.FLAGS.set_default("rounds", 5)
 
 
-def _header(*columns: str) -> None:
-    print(f"\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-
-
-def _row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def report_memory() -> None:
-    _header("Work", "Mode", "Variant", "Peak MiB", "Less", "Activation MiB", "Less", "Error")
+def report_memory() -> Iterator[Sequence[object]]:
+    yield ("Work", "Mode", "Variant", "Peak MiB", "Less", "Activation MiB", "Less", "Error")
     for suite in SUITES.value:
         for mode in MODES.value:
             readings = measuring.read(
@@ -49,11 +41,11 @@ def report_memory() -> None:
             for name, r in readings.items():
                 peak = f"{r.peak:.0f} | {plain.peak / r.peak:.1f}x"
                 activations = f"{r.activations:.1f} | {plain.activations / r.activations:.1f}x"
-                _row(suite, mode, name, peak, activations, f"{r.error:.0e}")
+                yield (suite, mode, name, peak, activations, f"{r.error:.0e}")
 
 
-def report_time() -> None:
-    _header("Work", "Mode", "Variant", "Seconds", "Against the first")
+def report_time() -> Iterator[Sequence[object]]:
+    yield ("Work", "Mode", "Variant", "Seconds", "Against the first")
     for suite in SUITES.value:
         workload = _SUITES[suite]()
         for mode in MODES.value:
@@ -61,12 +53,12 @@ def report_time() -> None:
             steps = [workload.step(name, jit_compile=timing.MODES[mode]) for name in names]
             times = timing.median_seconds(steps, timing.ROUNDS.value)
             for name, seconds in zip(names, times, strict=True):
-                _row(suite, mode, name, f"{seconds:.2f}", f"{seconds / times[0]:.2f}x")
+                yield (suite, mode, name, f"{seconds:.2f}", f"{seconds / times[0]:.2f}x")
 
 
-def report_precision() -> None:
+def report_precision() -> Iterator[Sequence[object]]:
     """Holds the reversible stack's gradients, and the plain formula's, to plain float32 ones."""
-    _header("Depth", "Policy", "Plain", "ReversibleStack")
+    yield ("Depth", "Policy", "Plain", "ReversibleStack")
     for depth in (8, 80):
         exact, start = None, None
         for policy in ("float32", "mixed_float16", "mixed_bfloat16"):
@@ -80,11 +72,11 @@ def report_precision() -> None:
                 for name in workload.variants
             ]
             exact = found[0] if exact is None else exact
-            _row(depth, policy, *(f"{measuring.relative_error(x, exact):.0e}" for x in found))
+            yield (depth, policy, *(f"{measuring.relative_error(x, exact):.0e}" for x in found))
     keras.config.set_dtype_policy("float32")
 
 
-def report_depth() -> None:
+def report_depth() -> Iterator[Sequence[object]]:
     from matplotlib.figure import Figure
 
     drawn: dict[Callable[[int], workloads.Workload], list[str]] = {
@@ -93,7 +85,7 @@ def report_depth() -> None:
     }
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     panels = figure.subplots(1, len(MODES.value), sharey=True, squeeze=False)[0]
-    _header("Mode", "Activation MiB at depth", *map(str, _DEPTHS))
+    yield ("Mode", "Activation MiB at depth", *map(str, _DEPTHS))
     for mode, panel in zip(MODES.value, panels, strict=True):
         for make, names in drawn.items():
             readings = [
@@ -104,7 +96,7 @@ def report_depth() -> None:
             ]
             for name in names:
                 sizes = [reading[name].activations for reading in readings]
-                _row(mode, name, *(f"{size:.0f}" for size in sizes))
+                yield (mode, name, *(f"{size:.0f}" for size in sizes))
                 panel.plot(_DEPTHS, sizes, "x--" if name == "keras.remat" else "o-", label=name)
         panel.set(title=mode, xlabel="Blocks", xscale="log", yscale="log")
         panel.set_xticks(_DEPTHS, map(str, _DEPTHS))
@@ -117,14 +109,12 @@ def report_depth() -> None:
     figure.savefig(PLOT.value, dpi=110)
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
+def main() -> None:
     reports = [report_memory, report_time, report_precision, report_depth]
     for name, report in zip(_REPORTS, reports, strict=True):
         if name in REPORTS.value:
-            report()
+            timing.print_table(report())
 
 
 if __name__ == "__main__":
-    app.run(main)
+    timing.run(main)
