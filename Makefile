@@ -2,8 +2,13 @@ PYTHON ?= python3
 PROFILE ?= quick
 BIN := .venv/bin
 VENV := .venv/.installed
+INSTALL := -m pip install --quiet --disable-pip-version-check
+PINNED := --constraint requirements-dev.txt
+# An empty network namespace.
+OFFLINE := unshare --map-root-user --net
+OLDEST := $(shell sed -nE 's/ *"(tensorflow|keras|griffe|hypothesis)>=([0-9.]+),.*/\1==\2/p' pyproject.toml)
 
-.PHONY: conform test lint test-install mutate
+.PHONY: conform test lint docs record bench mutate test-install test-oldest test-ray check-tpu check-gpu
 
 # Checks the library against its specs. Try FLAGS=--profile=full.
 conform: $(VENV)
@@ -20,15 +25,43 @@ lint: $(VENV)
 	PYTHONPATH=specs:tools $(BIN)/lint-imports
 	$(BIN)/layers-conform sync --check
 
-# Installs a wheel of the last commit, or with FROM=git that commit's URL, and runs it elsewhere.
-test-install: $(VENV)
-	PYTHON=$(abspath $(BIN))/python tools/test_install.sh $(FROM)
+docs: $(VENV)
+	PYTHONPATH=tools $(BIN)/mkdocs build --strict
+
+# Stores new layers, signatures and flags, which later releases are then held to.
+record: $(VENV)
+	$(BIN)/python tests/compatibility/record.py
+
+bench: $(VENV)
+	PYTHONPATH=tools:$$PYTHONPATH $(BIN)/python -m benchmarks.overview $(FLAGS)
 
 mutate: $(VENV)
 	PYTHONPATH=tools $(BIN)/python -m mutation $(FLAGS)
 
+# Installs a wheel of the last commit, or with FROM=git that commit's URL, and runs it elsewhere.
+test-install: $(VENV)
+	PYTHON=$(abspath $(BIN))/python tools/test_install.sh $(FROM)
+
+test-oldest:
+	$(PYTHON) -m venv build/oldest
+	build/oldest/bin/python $(INSTALL) --editable . $(OLDEST)
+	build/oldest/bin/layers-conform $(FLAGS)
+
+# Ray looks for its machine's address and for a cloud, so it gets loopback and nothing else.
+test-ray: $(VENV)
+	$(BIN)/python $(INSTALL) $(PINNED) 'ray[tune]'
+	RAY_USAGE_STATS_ENABLED=0 $(OFFLINE) sh -c 'ip link set lo up && $(BIN)/pytest tests/ray_tune.py'
+
+check-tpu: $(VENV)
+	$(BIN)/python $(INSTALL) $(PINNED) --editable '.[tpu-check]'
+	$(OFFLINE) $(BIN)/layers-conform --checks=tpu $(FLAGS)
+
+check-gpu: $(VENV)
+	$(BIN)/python $(INSTALL) $(PINNED) --editable '.[gpu-check]'
+	$(OFFLINE) $(BIN)/layers-conform --checks=gpu $(FLAGS)
+
 $(VENV): requirements-dev.txt pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check \
-		--requirement requirements-dev.txt --editable '.[examples,litert]'
+	$(BIN)/python $(INSTALL) --requirement requirements-dev.txt \
+		--editable '.[examples,litert,tensorboard]'
 	touch $@

@@ -14,7 +14,7 @@ from benchmarks import convolution, group_norm, layer_norm, logistic_loss, timin
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """`case(scale)` has `scale` times the usual batch. `pytorch` names one of `pytorch.FORMULAS`."""
+    """`case(scale)` has `scale` times the usual batch. `pytorch` is a key of its `FORMULAS`."""
 
     case: Callable[[int], timing.Case]
     pytorch: str
