@@ -26,7 +26,7 @@ lint: $(VENV)
 	$(BIN)/layers-conform sync --check
 
 docs: $(VENV)
-	PYTHONPATH=tools $(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 PYTHONPATH=tools $(BIN)/mkdocs build --strict
 
 # Stores new layers, signatures and flags, which later releases are then held to.
 record: $(VENV)

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -39,3 +40,16 @@ def require():
             stop(f"needs: {install_command}")
 
     return check
+
+
+@pytest.fixture
+def tab(require):
+    """A page of a real browser."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    require(chromium, "apt-get install chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        # Chromium looks up its maker's hosts at every start, unless no name resolves.
+        offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+        yield playwright.chromium.launch(executable_path=chromium, args=offline).new_page()

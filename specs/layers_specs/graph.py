@@ -60,8 +60,8 @@ class DiffusionConv(Layer):
     used as it is given. For the paper's diffusion along and against the edges of a weighted
     adjacency matrix `A`, pass `A` and its transpose, each with its rows divided by their sums.
 
-    A support may be a `tf.SparseTensor`, with the same results, under XLA too. LiteRT takes only
-    dense ones. The weights are `kernel`, which is `W`, then `bias`.
+    A support may be a `tf.SparseTensor`, with the same results, under XLA too, where each number of
+    edges is compiled anew. LiteRT takes only dense ones. The weights are `kernel`, which is `W`, then `bias`.
 
     Args:
         filters: The depth of the outputs.

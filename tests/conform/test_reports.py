@@ -1,7 +1,6 @@
 """Text from specs and targets stays text, and the page works in a real browser."""
 
 import json
-import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -48,31 +47,21 @@ def test_json_is_strict_and_exact():
     assert results[3]["error"] is None
 
 
-def test_page_in_a_browser(tmp_path, require):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    require(chromium, "apt-get install chromium")
-    from playwright.sync_api import sync_playwright
-
+def test_page_in_a_browser(tmp_path, tab):
     path = tmp_path / "report.html"
     path.write_text(page.render(REPORT), "utf-8")
-    with sync_playwright() as playwright:
-        # Chromium looks up its maker's hosts at every start, unless no name resolves.
-        offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-        tab = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
-        requests = []
-        tab.on("request", lambda request: requests.append(request.url))
-        tab.goto(path.as_uri())
-        shown = tab.locator("section:visible")
-        assert tab.locator("tbody th").all_inner_texts() == ["A<b>", "B", "C"]
-        assert shown.count() == 0
+    requests = []
+    tab.on("request", lambda request: requests.append(request.url))
+    tab.goto(path.as_uri())
+    shown = tab.locator("section:visible")
+    assert tab.locator("tbody th").all_inner_texts() == ["A<b>", "B", "C"]
+    assert shown.count() == 0
 
-        tab.get_by_label("A<b> reference: failed").click()
-        assert all(
-            text in shown.inner_text() for text in ("<script>", "a.py:3", "2, tolerance 0.5")
-        )
-        tab.get_by_label("B reference: passed").click()
-        assert all(text in shown.inner_text() for text in ("`y = x`", "x [2]", "tolerance 1e-06"))
-        shown.get_by_role("link", name="Close").click()
-        assert shown.count() == 0
-        assert tab.locator("script, img").count() == 0
-        assert requests == [path.as_uri()]
+    tab.get_by_label("A<b> reference: failed").click()
+    assert all(text in shown.inner_text() for text in ("<script>", "a.py:3", "2, tolerance 0.5"))
+    tab.get_by_label("B reference: passed").click()
+    assert all(text in shown.inner_text() for text in ("`y = x`", "x [2]", "tolerance 1e-06"))
+    shown.get_by_role("link", name="Close").click()
+    assert shown.count() == 0
+    assert tab.locator("script, img").count() == 0
+    assert requests == [path.as_uri()]

@@ -9,8 +9,11 @@ from typing import Any, Protocol, dataclass_transform
 import numpy as np
 
 Array = np.ndarray[Any, Any]
+"""A tensor, as a reference sees it: NumPy's, with floats in float64."""
 Shape = tuple[int, ...]
+"""The size of each axis."""
 Weights = Mapping[str, Array]
+"""A layer's weights and state, by the names that it declares."""
 
 _PASSED_ON: Any = object()
 

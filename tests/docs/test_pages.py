@@ -8,20 +8,19 @@ import sys
 from pathlib import Path
 
 import pytest
+from snippets import BLOCK, PAGES, ROOT, blocks_of, python_of, text_of
 
 import layers_lib as ll
 from layers_conform.checks import CHECKS
 from layers_conform.session import Request, Session
 
-ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
-CONFORMANCE = (ROOT / "docs/conformance.md").read_text("utf-8")
+CONFORMANCE = text_of("docs/conformance.md")
 FINDINGS = re.findall(r"\| `layers-conform (.*)` \|", CONFORMANCE.partition("finds in Keras")[2])
 
 
 def test_tutorial(tmp_path):
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    for language, title, text in BLOCK.findall((ROOT / "docs/tutorial.md").read_text("utf-8")):
+    for language, title, text in blocks_of("docs/tutorial.md"):
         if language == "sh":
             run = subprocess.run(
                 shlex.split(text), cwd=tmp_path, env=environment, capture_output=True, text=True
@@ -37,24 +36,35 @@ def test_tutorial(tmp_path):
     assert " 0 failed" in (tmp_path / "report.html").read_text("utf-8")
 
 
-def run_snippets(page):
-    blocks, namespace = BLOCK.findall((ROOT / page).read_text("utf-8")), {}
-    exec("\n".join(text for language, _, text in blocks if language == "python"), namespace)
-    return namespace
+def optuna_pruned_the_poor_trial(names):
+    trials = [(trial.state.name, trial.last_step) for trial in names["study"].trials]
+    return trials == [("COMPLETE", 6), ("PRUNED", 1)] and "hidden" in str(names["finding"])
 
 
-def test_readme_snippets():
-    assert run_snippets("README.md")["model"].history.history["loss"][-1] > 0
+def adapter_fits(names):
+    session = Session(Request(("LayerNorm",), ("reference",), target=names["adapted"]))
+    return [session.run(*task).status for task in session.plan()] == ["passed"]
 
 
-def test_memory_snippets():
-    assert run_snippets("docs/memory.md")["generator"].output_shape == (None, 128, 32768)
+# What a page's Python must have done. The migration page's is replayed by test_t2t_parity.py.
+OUTCOMES = {
+    "README.md": lambda names: names["model"].history.history["loss"][-1] > 0,
+    "docs/accelerators.md": lambda names: names["losses"][-1] < names["losses"][0],
+    "docs/conformance.md": adapter_fits,
+    "docs/decoding.md": lambda names: (
+        len(names["generated"]) == 11 and names["model"].output_shape == (None, None, None, 50)
+    ),
+    "docs/insight.md": optuna_pruned_the_poor_trial,
+    "docs/memory.md": lambda names: names["generator"].output_shape == (None, 128, 32768),
+    "docs/specs.md": lambda names: "norm" in names["cases"],
+}
 
 
-def test_decoding_snippets():
-    namespace = run_snippets("docs/decoding.md")
-    assert len(namespace["generated"]) == 11
-    assert namespace["model"].output_shape == (None, None, None, 50)
+@pytest.mark.parametrize("page", [p for p in PAGES if python_of(p) and "migration" not in p])
+def test_python_snippets(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(python_of(page), names := {"__name__": "snippet"})
+    assert OUTCOMES[page](names)
 
 
 def test_every_check_is_documented_in_order():
@@ -71,15 +81,15 @@ def test_findings_in_keras_still_stand(flags, monkeypatch):
     assert [session.run(*task).status for task in session.plan()] == ["failed"]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=str)
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    prose = BLOCK.sub("", page.read_text("utf-8"))
+    prose = BLOCK.sub("", text_of(page))
     links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []
 
 
 def test_the_readme_lists_every_public_name_and_no_other():
-    table = (ROOT / "README.md").read_text("utf-8").partition("| Family |")[2].partition("\n\n")[0]
+    table = text_of("README.md").partition("| Family |")[2].partition("\n\n")[0]
     listed = [name for row in table.splitlines()[2:] for name in row.split("|")[2].split(",")]
     exported = {*ll.__all__, *ll.research.__all__} - {"research"}
     assert sorted(name.strip(" `") for name in listed) == sorted(exported)

@@ -1,0 +1,20 @@
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r'^```(\w*)(?: title="(.*?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+
+
+def text_of(page):
+    return (ROOT / page).read_text("utf-8")
+
+
+def blocks_of(page):
+    """The language, the title and the text of each fenced block."""
+    return BLOCK.findall(text_of(page))
+
+
+def python_of(page, titles=("",)):
+    found = blocks_of(page)
+    return "\n".join(text for kind, title, text in found if kind == "python" and title in titles)
