@@ -23,7 +23,8 @@ class DiffusionConv(Affine):
     adjacency matrix `A`, pass `A` and its transpose, each with its rows divided by their sums.
 
     A support may be a `tf.SparseTensor`, with the same results, under XLA too, where each number of
-    edges is compiled anew. LiteRT takes only dense ones. The weights are `kernel`, which is `W`, then `bias`.
+    edges is compiled anew. LiteRT takes only dense ones. The weights are `kernel`, which is `W`,
+    then `bias`.
 
     Args:
         filters: The depth of the outputs.

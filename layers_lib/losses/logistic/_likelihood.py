@@ -24,6 +24,8 @@ from layers_lib.losses.logistic._mixture import Mixture, locate, pairs_into
 _FAR = 1e37
 # To float64 precision, the last factor is `2r` below this range of `r` and 1 above it.
 _MIN_RADIUS, _MAX_RADIUS = 1e-14, 20.0
+# The sigmoid is 0 here in every dtype. Far below, LiteRT's is NaN.
+_SIGMOID_FLOOR = -1000.0
 _BLOCK_ELEMENTS = 2**18
 
 
@@ -147,4 +149,4 @@ def _sum(rows: Any) -> Any:
 
 def _lesser_sigmoid(z: Any) -> Any:
     # Not `abs`: at 0, its gradient would not complete that of `relu`.
-    return tf.sigmoid(tf.minimum(z, -z))
+    return tf.sigmoid(tf.maximum(tf.minimum(z, -z), _SIGMOID_FLOOR))

@@ -46,7 +46,14 @@ CHIPS = {
             "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
         },
     ),
-    "gpu": Chip("H100", "GPU", "jax_cuda13_plugin", {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}),
+    "gpu": Chip(
+        "H100",
+        "GPU",
+        "jax_cuda13_plugin",
+        # Autotuning needs a device. Without it, XLA may pick tiles for a Triton product that do
+        # not compile (openxla/xla#36792), so products go to cuBLAS.
+        {"XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"},
+    ),
 }
 # Without the first, libtpu asks a cloud metadata address what machine it is on.
 _OFFLINE = {
