@@ -71,18 +71,21 @@ def test_functions_take_keras_tensors_arrays_and_lists(name):
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if not SPECS[name].declared.random])
 def test_functions_run_in_litert(name):
     for case in Search(cases(SPECS[name], {}, seed=0), seed=0, size=20).varied(4, lambda _: True):
-        instance = Instance(resolve(own_target(SPECS[name])), case)
-        tensors = instance.tensors()
-        function = tf.function(lambda t, of=instance: of.apply(t, training=False)[0])
-        traced = function.get_concrete_function(tensors)
-        model = tf.lite.TFLiteConverter.from_concrete_functions([traced], function).convert()
-        lite = Interpreter(model_content=model)
-        lite.allocate_tensors()
-        for slot, tensor in zip(lite.get_input_details(), tf.nest.flatten(tensors), strict=True):
-            lite.set_tensor(slot["index"], tensor)
-        lite.invoke()
-        for slot, due in zip(lite.get_output_details(), traced(tensors), strict=True):
-            np.testing.assert_allclose(lite.get_tensor(slot["index"]), due, 1e-4, 1e-4)
+        assert_runs_in_litert(Instance(resolve(own_target(SPECS[name])), case))
+
+
+def assert_runs_in_litert(instance):
+    tensors = instance.tensors()
+    function = tf.function(lambda given: instance.apply(given, training=False)[0])
+    traced = function.get_concrete_function(tensors)
+    model = tf.lite.TFLiteConverter.from_concrete_functions([traced]).convert()
+    lite = Interpreter(model_content=model)
+    lite.allocate_tensors()
+    for slot, tensor in zip(lite.get_input_details(), tf.nest.flatten(tensors), strict=True):
+        lite.set_tensor(slot["index"], tensor)
+    lite.invoke()
+    for slot, due in zip(lite.get_output_details(), traced(tensors), strict=True):
+        np.testing.assert_allclose(lite.get_tensor(slot["index"]), due, 1e-4, 1e-4)
 
 
 LOAD = """
