@@ -140,3 +140,11 @@ def test_a_sparse_support_compiles_for_a_fixed_number_of_edges(tpu, shape):
 
     edges = tf.TensorSpec([7, len(shape)], tf.int64), tf.TensorSpec([7])
     assert tpu.compile(hlo.for_device("TPU", step, tf.TensorSpec([2, 5, 3]), *edges)).flops > 0
+
+
+def test_noise_takes_a_tpu_about_its_own_size(tpu):
+    def noise(seed):
+        return tf.random.stateless_uniform([1024, 1024], seed)
+
+    cost = tpu.compile(hlo.for_device("TPU", noise, tf.TensorSpec([2], tf.int32)))
+    assert 4 * 2**20 <= cost.memory_bytes < 3 * 4 * 2**20

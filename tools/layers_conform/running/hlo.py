@@ -9,6 +9,8 @@ from tensorflow.compiler.xla.service import hlo_pb2
 from layers_conform.errors import Violation
 from layers_conform.running.environment import tensor_float_32
 
+_CHIPS_OWN_GENERATOR, _PHILOX = 0, 2  # Of XLA's `RandomAlgorithm`.
+
 
 def _stage(stage: str, function: Callable[..., Any], arguments: Any) -> bytes:
     """Lowers `function` from shapes alone, so that no input's value can be folded into it."""
@@ -48,4 +50,8 @@ def for_device(device_type: str, function: Callable[..., Any], *arguments: Any) 
                 )
             if instruction.opcode == "copy":  # Seed state makes these. StableHLO has no such op.
                 instruction.opcode = "reshape"
+            if device_type == "TPU" and instruction.rng_algorithm == _PHILOX:
+                # Lowered here, noise is Philox. For a TPU, TensorFlow asks for the chip's own
+                # generator, and Philox would take gigabytes there.
+                instruction.rng_algorithm = _CHIPS_OWN_GENERATOR
     return bytes(module.SerializeToString())
