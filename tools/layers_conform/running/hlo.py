@@ -1,5 +1,6 @@
 """What XLA makes of a TensorFlow function."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from tensorflow.compiler.xla.service import hlo_pb2
 from layers_conform.errors import Violation
 from layers_conform.running.environment import tensor_float_32
 
-_CHIPS_OWN_GENERATOR, _PHILOX = 0, 2  # Of XLA's `RandomAlgorithm`.
+_PHILOX = 2  # In XLA's `RandomAlgorithm`, whose default is the chip's own.
 
 
 def _stage(stage: str, function: Callable[..., Any], arguments: Any) -> bytes:
@@ -50,8 +51,40 @@ def for_device(device_type: str, function: Callable[..., Any], *arguments: Any) 
                 )
             if instruction.opcode == "copy":  # Seed state makes these. StableHLO has no such op.
                 instruction.opcode = "reshape"
-            if device_type == "TPU" and instruction.rng_algorithm == _PHILOX:
-                # Lowered here, noise is Philox. For a TPU, TensorFlow asks for the chip's own
-                # generator, and Philox would take gigabytes there.
-                instruction.rng_algorithm = _CHIPS_OWN_GENERATOR
+        if device_type == "TPU":
+            _use_the_tpus_generator(module, computation)
     return bytes(module.SerializeToString())
+
+
+def _use_the_tpus_generator(module: Any, computation: Any) -> None:
+    """Lowered on a CPU, noise is Philox's, which takes a TPU gigabytes.
+
+    For a TPU, TensorFlow asks for the chip's own generator, whose state is one word shorter.
+    """
+    instructions = computation.instructions
+    known = [each.id for other in module.computations for each in other.instructions]
+    # An id's upper half names its computation.
+    ids = itertools.count(max(n for n in known if n >> 32 == instructions[0].id >> 32) + 1)
+    for place in reversed(range(len(instructions))):
+        philox = instructions[place]
+        if philox.rng_algorithm != _PHILOX:
+            continue
+        state, drawn, bits = (
+            hlo_pb2.HloInstructionProto(id=number, name=f"noise.{number}", opcode=opcode)
+            for opcode, number in zip(
+                ("slice", "rng-bit-generator", "get-tuple-element"), ids, strict=False
+            )
+        )
+        drawn.shape.CopyFrom(philox.shape)
+        drawn.shape.tuple_shapes[0].dimensions[0] = 2
+        state.shape.CopyFrom(drawn.shape.tuple_shapes[0])
+        bits.shape.CopyFrom(drawn.shape.tuple_shapes[1])
+        state.slice_dimensions.add(start=0, limit=2, stride=1)
+        bits.tuple_index = 1
+        state.operand_ids[:], drawn.operand_ids[:] = philox.operand_ids, [state.id]
+        bits.operand_ids.append(drawn.id)
+        philox.opcode = "tuple"
+        philox.ClearField("rng_algorithm")
+        philox.operand_ids.append(bits.id)
+        for added in (bits, drawn, state):
+            instructions.insert(place, added)
