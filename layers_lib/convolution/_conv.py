@@ -88,6 +88,7 @@ class Conv(DecodingConvolution):
         ValueError: If a depthwise or pointwise keyword is given without `separable`.
         ValueError: If `inputs` does not have 1 to 3 spatial axes, as many as the tuples given, each
             long enough for one output, and at least one channel.
+        InvalidArgumentError: If an axis of `inputs` whose size was unknown turns out too short.
         ValueError: If `mask` has another shape than documented, or meets `"same"` padding with
             `strides` above 1, whose alignment depends on the length. Use `"causal"` there.
         ValueError: In decoding, if `padding` on axis 1 is not `"causal"` and there is more than one

@@ -95,6 +95,11 @@ def _take_or_zero(x: Array, positions: Array, axis: int) -> Array:
             "Conv(1, (3, 3))(np.ones((1, 4, 1)))",
             "Conv(1, 3, padding='valid', dilation_rate=2)(np.ones((1, 4, 1)))",
         ],
+        "turns out too short": [
+            f"tf.function(Conv(1, {size}, padding='valid'), [tf.TensorSpec({shape})])"
+            f"(tf.ones([n or 2 for n in {shape}]))"
+            for size, shape in [(3, [1, None, 1]), ((2, 3), [1, 4, None, 1])]
+        ],
         "`mask` has another shape": [
             "Conv(1, 3)(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool))",
             "Conv(1, 3, strides=2)(np.ones((1, 4, 1)), mask=np.ones((1, 4), bool))",
@@ -186,6 +191,7 @@ class Conv(Decoder):
         ValueError: If a depthwise or pointwise keyword is given without `separable`.
         ValueError: If `inputs` does not have 1 to 3 spatial axes, as many as the tuples given, each
             long enough for one output, and at least one channel.
+        InvalidArgumentError: If an axis of `inputs` whose size was unknown turns out too short.
         ValueError: If `mask` has another shape than documented, or meets `"same"` padding with
             `strides` above 1, whose alignment depends on the length. Use `"causal"` there.
         ValueError: In decoding, if `padding` on axis 1 is not `"causal"` and there is more than one

@@ -1,6 +1,7 @@
 """Checks that a configured, trained object is the same after each way of storing it."""
 
 import contextlib
+import inspect
 import io
 import json
 import tempfile
@@ -20,10 +21,13 @@ from layers_conform.checks.shapes import free_axes, symbolic_inputs
 from layers_conform.errors import CannotRun
 from layers_conform.running import modes
 from layers_conform.running.instance import Instance, Observed, to_numpy
+from layers_conform.targets import construct
 from layers_conform.trial import Trial
 
 
 def saving(trial: Trial) -> None:
+    if _takes_a_name(trial):
+        trial.for_cases(1, lambda case: _keeps_its_name(trial, case))
     with trial.circumstance("after `from_config`"):
         trial.for_cases(8, lambda case: _config(trial, case))
     if trial.spec.kind == "layer":
@@ -75,6 +79,18 @@ def _require_same(trial: Trial, original: Instance, copy: Instance) -> None:
     pairs += [(f"After a call, {k}", after.state[k], v) for k, v in before.state.items()]
     for what, actual, expected in pairs:
         trial.close(what, actual, expected.astype(float), 1e-5 * largest(expected.astype(float)))
+
+
+def _takes_a_name(trial: Trial) -> bool:
+    kind = trial.target.implementation
+    parameters = inspect.signature(kind).parameters.values() if inspect.isclass(kind) else ()
+    return any(p.name == "name" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _keeps_its_name(trial: Trial, case: Case) -> None:
+    """Stored models and logs refer to an object by its name."""
+    named = construct(trial.target, {**case.options, "name": "given"})
+    trial.require(named.name == "given", f"With `name='given'`, its name is {named.name!r}.")
 
 
 def _config(trial: Trial, case: Case) -> None:

@@ -22,7 +22,7 @@ def shapes(trial: Trial) -> None:
     if trial.spec.kind in ("layer", "function") and trial.spec.tensors:
         trial.for_cases(6, lambda case: _symbolic(trial, case))
     if trial.spec.kind == "layer":
-        trial.for_cases(6, lambda case: _refuses_other_depth(trial, case))
+        trial.for_cases(20, lambda case: _refuses_other_depth(trial, case))
 
 
 def free_axes(case: Case) -> set[Axis]:
