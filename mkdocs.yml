@@ -48,6 +48,7 @@ plugins:
           options:
             docstring_section_style: list
             docstring_options: { warnings: false }  # The judge has read them more strictly.
+            extensions: [manual.sections]
             members: false
             show_bases: false
             show_root_toc_entry: false

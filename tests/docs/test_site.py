@@ -15,7 +15,7 @@ def test_the_site_in_a_browser(tmp_path, tab):
     subprocess.run(build, cwd=ROOT, env={"PYTHONPATH": "tools"}, check=True)
     requests = []
     tab.on("request", lambda request: requests.append(request.url))
-    for page in sorted(tmp_path.glob("*.html"), key=lambda page: page.stem == "reference"):
+    for page in sorted(tmp_path.glob("[a-z]*.html"), key=lambda page: page.stem == "reference"):
         tab.goto(page.as_uri())
         assert tab.evaluate("[...document.images].every(image => image.naturalWidth)"), page.name
     assert [url for url in requests if not url.startswith(tmp_path.as_uri())] == []

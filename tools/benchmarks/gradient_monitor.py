@@ -14,7 +14,7 @@ from benchmarks import timing
 from layers_lib.examples import shake_shake
 
 EXAMPLES = flags.DEFINE_integer("examples", 12_800, "Images in an epoch.", lower_bound=1)
-EPOCHS = flags.DEFINE_integer("epochs", 2, "Epochs in a fit.", lower_bound=1)
+_EPOCHS = 2
 
 
 def _mlp() -> Any:
@@ -36,7 +36,7 @@ def _rows(log_dir: str) -> Iterator[Sequence[str]]:
             def fit(callbacks: list[Any], make: Any = make, jit: bool = jit_compile) -> None:
                 model, loss = make(), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
                 model.compile("adam", loss, jit_compile=jit)
-                model.fit(*data, 128, EPOCHS.value, verbose=0, callbacks=callbacks)
+                model.fit(*data, 128, _EPOCHS, verbose=0, callbacks=callbacks)
 
             fits = [functools.partial(fit, each) for each in ([], [ll.GradientMonitor(log_dir)])]
             plain, ours = timing.median_seconds(fits, timing.ROUNDS.value, warm_up=0)
