@@ -46,7 +46,7 @@ def test_an_export_without_a_spec_stops_the_build(monkeypatch):
     ],
 )
 def test_a_formula_keeps_the_brackets_that_it_needs(source, brackets):
-    assert formulas.mathml(source).count("<mo>(</mo>") == brackets
+    assert formulas.mathml(source).count(">(</mo>") == brackets
 
 
 @pytest.mark.parametrize("source", ["Float[batch depth]", "axis=-1", "f(x)", "y = x if a else b"])

@@ -38,7 +38,8 @@ def _row(*parts: str) -> str:
 
 
 def _between(opening: str, inside: str, closing: str) -> str:
-    return _row(f"<mo>{opening}</mo>", inside, f"<mo>{closing}</mo>")
+    tag = "<mo>" if "<mfrac>" in inside else '<mo stretchy="false">'
+    return _row(f"{tag}{opening}</mo>", inside, f"{tag}{closing}</mo>")
 
 
 def _binding(node: ast.expr) -> int:
