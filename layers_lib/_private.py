@@ -32,6 +32,16 @@ def set_mask(tensor: Any, mask: Any) -> None:
     masking.set_keras_mask(tensor, mask)
 
 
+def get_logits(tensor: Any) -> Any:
+    """Returns what a softmax or a sigmoid made `tensor` from, which Keras's losses use instead."""
+    return getattr(tensor, "_keras_logits", None) if isinstance(tensor, tf.Tensor) else None
+
+
+def set_logits(tensor: Any, logits: Any) -> None:
+    if logits is not None:
+        tensor._keras_logits = logits
+
+
 def keep_shared(layer: Any) -> None:
     """Makes `layer` load as one object, however deeply a saved model nests its several holders.
 

@@ -17,7 +17,7 @@ _SHORTEST = 1000
 
 
 def load(folder: str | None, rate: int) -> list[Array]:
-    """Returns three splits of 16-bit samples. No file is in two, unless there are under three."""
+    """Returns three splits of 16-bit samples. Only a file of over 5% of them is cut up."""
     if folder is None and not DEBIAN_DIR.is_dir():
         raise ExampleError(
             "Give a folder of WAV files with --audio, or run "
@@ -27,9 +27,13 @@ def load(folder: str | None, rate: int) -> list[Array]:
     clips = [clip for clip in (read(path, rate) for path in paths) if len(clip)]
     if 0 < (count := sum(map(len, clips))) < _SHORTEST:
         raise ExampleError(f"--audio={folder} is too short: {count} samples, not {_SHORTEST}.")
-    if 0 < len(clips) < 3:
-        clips = np.array_split(np.concatenate(clips), 20)
+    if clips and max(map(len, clips)) > count / 20:  # Whole files would split unevenly.
+        clips = [part for clip in clips for part in _pieces(clip, math.ceil(count / 20))]
     return [np.concatenate(part) for part in _files.split(clips, "WAV files that are not empty")]
+
+
+def _pieces(clip: Array, longest: int) -> list[Array]:
+    return np.array_split(clip, math.ceil(len(clip) / longest))
 
 
 def read(path: Path, rate: int) -> Array:
@@ -38,7 +42,8 @@ def read(path: Path, rate: int) -> Array:
     from scipy import signal
 
     try:
-        channels, own_rate = soundfile.read(path, always_2d=True)
+        with path.open("rb") as file:  # soundfile cannot open a name that is not Unicode.
+            channels, own_rate = soundfile.read(file, always_2d=True)
     except soundfile.SoundFileError as error:
         raise ExampleError(f"Cannot read {path} as audio ({error}). Remove it.") from error
     if not np.isfinite(channels).all():
@@ -63,7 +68,10 @@ def flac_bits_per_sample(samples: Array, rate: int) -> float:
 
     def size(level: int) -> int:
         file = io.BytesIO()
-        soundfile.write(file, samples, rate, format="FLAC", compression_level=level / 8)
+        # The rate only labels the stream, and FLAC has no label for some high ones.
+        soundfile.write(
+            file, samples, min(rate, 48_000), format="FLAC", compression_level=level / 8
+        )
         return len(file.getvalue())
 
     return 8 * min(map(size, range(9))) / len(samples)

@@ -1,19 +1,26 @@
 """Finds a user's files of one kind, and splits what they hold."""
 
+import hashlib
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
+from layers_lib.examples import _output
 from layers_lib.examples._program import ExampleError
 
-Item = TypeVar("Item")
+Array = np.ndarray[Any, Any]
+
+_RESULTS = ("curves.png", "memory.png", "sample.wav", "samples.png")
 
 
 def find(flag: str, folder: str | Path, suffixes: Collection[str], kind: str) -> list[Path]:
-    """Returns the files with these suffixes, in any case and at any depth, but no hidden ones."""
+    """Returns the files with these suffixes, in any case and at any depth, each once.
+
+    It leaves out hidden files, and what an example has written.
+    """
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise ExampleError(f"--{flag}={folder} is not a folder.")
@@ -21,20 +28,35 @@ def find(flag: str, folder: str | Path, suffixes: Collection[str], kind: str) ->
     def refuse(error: OSError) -> None:
         raise error
 
-    found = []
+    found: dict[Path, Path] = {}
+    visited = set()
     for parent, folders, names in os.walk(root, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    if not (found := sorted(path for path in found if path.suffix.lower() in suffixes)):
+        visited.add(Path(parent).resolve())
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not name.startswith((".", "__MACOSX"))
+            and Path(parent, name).resolve() not in visited
+        ]
+        results = _RESULTS if _output.SETTINGS in names else ()
+        for path in (Path(parent, name) for name in sorted(names) if name not in results):
+            if not path.name.startswith("."):
+                found.setdefault(path.resolve(), path)
+    if not (wanted := sorted(path for path in found.values() if path.suffix.lower() in suffixes)):
         raise ExampleError(f"--{flag}={folder} holds no {kind}.")
-    return found
+    print(f"Reading {len(wanted):,} {kind}, and leaving out {len(found) - len(wanted):,} others.")
+    return wanted
 
 
-def split(items: Sequence[Item], what: str) -> tuple[list[Item], list[Item], list[Item]]:
-    """Returns training, validation and test items: 90%, 5% and 5%, the same for any `--seed`."""
+def split(arrays: Sequence[Array], what: str) -> tuple[list[Array], list[Array], list[Array]]:
+    """Returns training, validation and test arrays: 90%, 5% and 5%, the same for any `--seed`.
+
+    Of equal arrays it keeps one, or a copied file could be both learnt and scored.
+    """
+    items = list({hashlib.sha256(array.tobytes()).digest(): array for array in arrays}.values())
     if len(items) < 3:
         raise ExampleError(
-            f"Training, validation and test need 3 {what}, and there are {len(items)}."
+            f"Training, validation and test need 3 different {what}, and there are {len(items)}."
         )
     shuffled = [items[index] for index in np.random.default_rng(0).permutation(len(items))]
     held_out = max(len(items) // 20, 1)

@@ -12,6 +12,7 @@ from layers_lib.examples._program import ExampleError
 Array = np.ndarray[Any, Any]
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".avif")
+_ORIENTATION = 0x0112
 _SUFFIXES_OF_NETPBM = (".pbm", ".pgm", ".ppm")
 
 
@@ -30,7 +31,13 @@ def read(path: Path, size: int) -> Array:
 
     try:
         with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
+            stored.draft(None, (4 * size, 4 * size))  # A large JPEG decodes far faster.
+            stored.load()
+            image = stored.copy()
+            # Pillow writes the other tags back after turning, and fails on a mistyped one.
+            image.info = {k: v for k, v in stored.info.items() if k == "transparency"}
+            image.getexif()[_ORIENTATION] = stored.getexif().get(_ORIENTATION, 1)
+            image = ImageOps.exif_transpose(image)
             if image.mode.startswith("I") or image.mode == "F":
                 image = Image.fromarray(_to_bytes(np.asarray(image)))  # Pillow would clip them.
             white = Image.new("RGBA", image.size, "white")
@@ -42,6 +49,8 @@ def read(path: Path, size: int) -> Array:
 
 def _to_bytes(pixels: Array) -> Array:
     top = 1 if pixels.dtype.kind == "f" else 65535
+    if pixels.dtype == np.int32 and 0 < pixels.max() < 256:
+        raise ValueError("its 32-bit values could be of 8 bits or of 16")
     if not ((pixels >= 0) & (pixels <= top)).all():
         raise ValueError(f"its values are not all from 0 to {top}")
     return np.round(pixels * (255 / top)).astype(np.uint8)

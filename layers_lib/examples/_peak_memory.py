@@ -17,9 +17,9 @@ def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up) as pool:
         try:
             return pool.submit(function, *arguments).result()
-        except BrokenProcessPool as error:
+        except (BrokenProcessPool, tf.errors.ResourceExhaustedError) as error:
             raise ExampleError(
-                "Measuring ran out of memory. Try a smaller --batch_size."
+                "Measuring ran out of memory. The model is saved; with more memory, run this again."
             ) from error
 
 

@@ -28,6 +28,7 @@ VOCABULARY = flags.DEFINE_integer("vocabulary", 8192, "The most tokens to know."
 flags.adopt_module_key_flags(_program)
 
 IGNORED = -1
+_LONGEST_PLAIN = 4096  # Beyond it the plain model may not fit, and is measured only once.
 
 
 def block(width: int, index: int) -> Any:
@@ -75,6 +76,8 @@ def measure(path: Path, tokens: Array, batch_size: int, length: int) -> dict[str
     for name, loss in (("plain", plain_loss), ("lean", lean_loss)):
         readings[name] = rows = []
         for size in (length // 8, length // 4, length // 2, length):
+            if name == "plain" and size > _LONGEST_PLAIN and rows:
+                break
             ids = np.resize(tokens, (batch_size, size + 1))
             batch = tf.constant(ids[:, :-1]), tf.constant(ids[:, 1:])
             step = functools.partial(loss, model), model.trainable_weights, batch
@@ -102,14 +105,16 @@ def finish(corpus: Corpus, model: Any, _: Any, directory: Path) -> dict[str, Any
     )
     peaks = {name: [(size, mib) for size, _, mib in rows] for name, rows in readings.items()}
     _plots.memory_by_length(directory / "memory.png", peaks)
-    pairs = zip(readings["plain"], readings["lean"], strict=True)
+    pairs = zip(readings["plain"], readings["lean"], strict=False)
+    plain_length, plain_mib = peaks["plain"][:2][-1]
     return {
         "test_bits_per_byte": nats / math.log(2) / len(text),
         "test_bytes": len(text),
         "xz_bits_per_byte": 8 * xz_bytes / len(text),
         "length": LENGTH.value,
         "peak_mib": peaks["lean"][-1][1],
-        "plain_peak_mib_at_a_quarter_of_the_length": peaks["plain"][1][1],
+        "plain_length": plain_length,
+        "plain_peak_mib": plain_mib,
         "largest_difference_in_loss": max(abs(plain[1] - lean[1]) for plain, lean in pairs),
         "length_loss_and_mib": readings,
     }
@@ -142,8 +147,7 @@ def main() -> None:
         finish=functools.partial(finish, corpus),
         summary="Bits per byte on {test_bytes:,} test bytes: {test_bits_per_byte:.3f}, against "
         "{xz_bits_per_byte:.3f} for xz. A step on {length:,} tokens a row takes {peak_mib:.0f} "
-        "MiB; the plain model takes {plain_peak_mib_at_a_quarter_of_the_length:.0f} MiB for a "
-        "quarter of them.",
+        "MiB; the plain model takes {plain_peak_mib:.0f} MiB for {plain_length:,}.",
         results=["vocabulary.json", "memory.png"],
         flags=[LENGTH, BLOCKS, VOCABULARY],
     )

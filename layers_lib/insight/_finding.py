@@ -49,6 +49,7 @@ def find_nonfinite(
     the loss, then gradients from the last layer to the first, then those of the weights. The
     innermost layer is named, at any depth, and so is a bare op of a functional model. What a layer
     computes between its sublayers counts as its own, as does all that it runs in a `tf.function`.
+    The inputs' own gradient is taken only if there are no trainable weights.
 
     Args:
         model: A Keras model or layer.
@@ -91,7 +92,8 @@ def find_nonfinite(
     watch.inspect("input", watch.root, x)
     with _state_kept(model), watch.tapping():
         with tf.GradientTape() as tape:
-            inputs = _floats(x)
+            # `fit` never takes the inputs' gradient, so it matters only where there is no other.
+            inputs = [] if model.trainable_weights else _floats(x)
             tape.watch(inputs)
             outputs = model(x, training=training)
             if y is not None:
@@ -187,6 +189,7 @@ class _Watch:
             if _is_float(value) and id(value) not in copies:
                 copies[id(value)] = tf.custom_gradient(lambda x: (x, backward))(value)
                 _private.set_mask(copies[id(value)], _private.get_mask(value))
+                _private.set_logits(copies[id(value)], _private.get_logits(value))
             return copies.get(id(value), value)
 
         return tf.nest.map_structure(copy, values)

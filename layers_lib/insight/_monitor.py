@@ -23,6 +23,10 @@ class GradientMonitor(keras.callbacks.Callback):
     loss scaling, before clipping and accumulation, and summed over replicas. A sparse gradient
     counts as the dense one. A histogram holds the finite entries, and the norms show any others.
 
+    A step in which the loss scale overflows, as the first ones may in `mixed_float16`, shows the
+    infinite gradients for which the optimizer skips it. The step is traced anew, so call `compile`
+    again after freezing a layer, as Keras asks.
+
     It changes no training result, and leaves the model as it found it, even after an error. It
     holds one copy of the gradients on each device. It needs the extra `tensorboard`, and without
     it the constructor raises `ImportError`. A `fit` takes one monitor.
@@ -31,7 +35,8 @@ class GradientMonitor(keras.callbacks.Callback):
         log_dir: The directory for the event files.
         update_freq: `"epoch"` logs the first step of each epoch, under the epoch's index, from 0.
             A number logs every so many steps, under the count of steps, which starts from the
-            optimizer's. With `steps_per_execution`, the last step of that execution stands in.
+            optimizer's. With `steps_per_execution`, the last step of that execution stands in,
+            and where an epoch's length is unknown its last execution counts as a whole one.
 
     Methods:
         log: `log(gradients, variables, step)` writes the same for a custom loop, whenever it is
@@ -77,7 +82,9 @@ class GradientMonitor(keras.callbacks.Callback):
         # Another `fit` reuses the trace, unless the model was compiled again.
         if self._capture is None or self._capture.stock_function is not self.model.train_function:
             self._capture = Capture(self.model)
-        self._steps = int(self.model.optimizer.iterations.numpy())
+        optimizer = self.model.optimizer
+        accumulated = getattr(optimizer, "inner_optimizer", optimizer).gradient_accumulation_steps
+        self._steps = int(optimizer.iterations.numpy()) * (accumulated or 1)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch

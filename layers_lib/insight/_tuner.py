@@ -78,7 +78,10 @@ class TunerCallback(keras.callbacks.Callback):
             self._send(logs or {}, epoch + 1)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        if self._unvalidated_logs is not None and not self._has_reported:
+        # A run that another callback ended may not have reached its first validation.
+        if self._unvalidated_logs is not None and not (
+            self._has_reported or self.model.stop_training
+        ):
             raise self._missing(self._unvalidated_logs)
 
     def _send(self, logs: Mapping[str, Any], step: int) -> None:

@@ -40,18 +40,21 @@ class Recording:
 
     Attributes:
         sources: All other tensors that the results depend on: variables' values, then closures.
-        results: The differentiable outputs, then the added losses, cut off from every tape.
-            `finish` releases them.
+        results: The differentiable outputs, then the added losses, then `with_logits` those that
+            Keras attached to the outputs, all cut off from every tape. `finish` releases them.
     """
 
-    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._fn = fn
+    def __init__(
+        self, fn: Callable[..., Any], args: Any, kwargs: Any, *, with_logits: bool = True
+    ) -> None:
+        self._fn, self._with_logits = fn, with_logits
         self._structure = tf.nest.map_structure(lambda _: None, (args, kwargs))
         self._leaves = [_kept(leaf) for leaf in tf.nest.flatten((args, kwargs))]
         arguments = tensor_arguments(args, kwargs)
         places = {id(x): place for place, x in enumerate(arguments)}
         self._places = [places[id(x)] for x in tf.nest.flatten((args, kwargs)) if id(x) in places]
         self._masks = [_private.get_mask(x) for x in arguments]
+        self._logits = [_private.get_logits(x) for x in arguments]  # If used, they are closures.
         self._context = _private.CallContext()
 
         activity, scope = self._first_pass(arguments)
@@ -80,14 +83,18 @@ class Recording:
 
     def _run(self, arguments: Sequence[Any], activity: Activity, scope: Any) -> tuple[Any, Any]:
         """Returns the outputs, and the tensors among them and the losses that have gradients."""
+        for argument, logits in zip(arguments, self._logits, strict=True):
+            _private.set_logits(argument, logits)
         tensors = (arguments[place] for place in self._places)
         leaves = [next(tensors) if leaf is _TENSOR else leaf for leaf in self._leaves]
         args, kwargs = tf.nest.pack_sequence_as(self._structure, leaves)
         with activity.watching(), scope:
             outputs = tf.nest.map_structure(_read, self._fn(*args, **kwargs))
             floats = filter(is_differentiable, tf.nest.flatten(outputs, expand_composites=True))
+            losses = [x for _, x in scope.added_losses]
+            logits = map(_private.get_logits, tf.nest.flatten(outputs) if self._with_logits else ())
             # The identity shows the watcher a closure that is returned as it is.
-            results = [tf.identity(x) for x in (*floats, *(x for _, x in scope.added_losses))]
+            results = [tf.identity(x) for x in (*floats, *losses, *logits) if x is not None]
         return outputs, results
 
     def _first_pass(self, arguments: Sequence[Any]) -> tuple[Activity, ForwardScope]:
@@ -122,10 +129,13 @@ class Recording:
         parts = tf.nest.flatten(outputs, expand_composites=True)
         parts = [next(given) if is_differentiable(part) else part for part in parts]
         replaced = tf.nest.pack_sequence_as(outputs, parts, expand_composites=True)
+        losses = [next(given) for _ in self._loss_layers]
         for old, new in zip(tf.nest.flatten(outputs), tf.nest.flatten(replaced), strict=True):
             if tf.is_tensor(old):
                 _private.set_mask(new, _private.get_mask(old))
-        for layer, left, loss in zip(self._loss_layers, self._losses_left, given, strict=True):
+            if _private.get_logits(old) is not None:
+                _private.set_logits(new, next(given))
+        for layer, left, loss in zip(self._loss_layers, self._losses_left, losses, strict=True):
             if left:
                 layer.add_loss(loss)
         return replaced

@@ -135,7 +135,7 @@ def _reversibly(steps: Sequence[Any], x: Any) -> Any:
     a, b = tf.split(tf.stop_gradient(x), 2, axis=-1)
     recordings = []
     for step in steps:
-        recording = Recording(step, (b,), {})
+        recording = Recording(step, (b,), {}, with_logits=False)
         a, b = b, a + recording.take_first_result()
         recordings.append(recording)
     counts = [len(recording.results) for recording in recordings]  # Those left are losses.

@@ -20,6 +20,7 @@ def test_a_short_run_learns_real_text_in_less_memory(tmp_path, require):
 
     metrics = metrics_in(tmp_path)
     assert 1 < metrics["test_bits_per_byte"] < 3
+    assert metrics["peak_mib"] < metrics["length_loss_and_mib"]["plain"][-1][2] / 2
     assert metrics["largest_difference_in_loss"] < 1e-5
     assert [row[0] for row in metrics["length_loss_and_mib"]["plain"]] == [128, 256, 512, 1024]
     assert (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")

@@ -5,7 +5,7 @@ from example_runs import contents, metrics_in, run
 from PIL import Image
 
 import layers_lib as ll
-from layers_lib.examples import _fashion_mnist, _images, pixel_cnn
+from layers_lib.examples import _fashion_mnist, _images, _training, pixel_cnn
 
 EXAMPLE = pixel_cnn
 RED, WHITE = (255, 0, 0), (255, 255, 255)
@@ -79,12 +79,13 @@ def test_every_mode_reads_as_it_is_shown(image, colour, tmp_path):
     np.testing.assert_array_equal(_images.read(tmp_path / "a.tif", 4), np.full((4, 4, 3), colour))
 
 
-def test_a_photograph_is_turned_upright(tmp_path):
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_a_photograph_is_turned_upright(name, tmp_path):
     upright = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
     exif = Image.Exif()
     exif[0x0112] = 6  # To be turned a quarter, clockwise.
-    Image.fromarray(np.rot90(upright)).save(tmp_path / "a.png", exif=exif)
-    np.testing.assert_array_equal(_images.read(tmp_path / "a.png", 4), upright)
+    Image.fromarray(np.rot90(upright)).save(tmp_path / name, exif=exif)
+    np.testing.assert_array_equal(_images.read(tmp_path / name, 4), upright)
 
 
 def test_the_baselines_know_noise_from_order():
@@ -100,7 +101,38 @@ def test_too_few_images_get_one_line(tmp_path, error_of):
     flags = f"--images={tmp_path}", f"--output_dir={tmp_path / 'out'}"
     assert "holds no images" in error_of(*flags)
     Image.new("L", (2, 2)).save(tmp_path / "a.png")
-    assert "need 3 images, and there are 1" in error_of(*flags)
+    assert "need 3 different images, and there are 1" in error_of(*flags)
     assert "is not a folder" in error_of(*flags, f"--images={tmp_path / 'a.png'}")
     assert "--size" in error_of(*flags, "--size=1", status=2)
     assert not (tmp_path / "out").exists()
+
+
+def test_no_image_is_read_twice_and_no_result_is_read(tmp_path):
+    (tmp_path / "2024").mkdir()
+    (tmp_path / "run").mkdir()
+    for shade in range(10):
+        Image.new("L", (2, 2), shade).save(tmp_path / f"2024/{shade}.png")
+    Image.new("L", (2, 2), 0).save(tmp_path / "copy.png")
+    Image.new("L", (2, 2), 99).save(tmp_path / "run/samples.png")
+    (tmp_path / "run/settings.json").touch()
+    (tmp_path / "latest").symlink_to("2024")
+    (tmp_path / "2024/up").symlink_to("..")
+    assert sorted(np.concatenate(_images.load(tmp_path, 2))[:, 0, 0, 0]) == list(range(10))
+
+
+def test_an_interrupted_run_keeps_its_initialization_from_data(tmp_path, monkeypatch):
+    for index, pixels in enumerate(np.random.randint(256, size=(6, 3, 3), dtype=np.uint8)):
+        Image.fromarray(pixels).save(tmp_path / f"{index}.png")
+    flags = f"--images={tmp_path}", "--size=3", "--width=2", "--epochs=2", "--grid=1"
+    save = _training._save
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_training, "_save", save_and_stop)
+        assert run(pixel_cnn, *flags, f"--output_dir={tmp_path / 'a'}") == 130
+    assert [run(pixel_cnn, *flags, f"--output_dir={tmp_path / d}") for d in "ab"] == [0, 0]
+    resumed, whole = (metrics_in(tmp_path / d)["test_bits_per_dim"] for d in "ab")
+    assert resumed == pytest.approx(whole, 1e-5)

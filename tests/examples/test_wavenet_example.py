@@ -69,3 +69,11 @@ def test_unreadable_audio_gets_one_line(tmp_path, error_of, monkeypatch):
     monkeypatch.setattr(_audio, "DEBIAN_DIR", tmp_path / "absent")
     assert "apt-get install asterisk" in error_of(flags[1])
     assert not (tmp_path / "out").exists()
+
+
+def test_most_samples_are_for_training_whatever_the_files_lengths(tmp_path):
+    for name, length in (("a", 80), ("b\udce9", 48_000), ("c", 80)):  # One name is not UTF-8.
+        with (tmp_path / f"{name}.wav").open("wb") as file:
+            soundfile.write(file, np.random.uniform(-1, 1, length), 8000, format="WAV")
+    train, _, test = _audio.load(tmp_path, 8000)
+    assert len(train) > 0.85 * 48_160 and _audio.flac_bits_per_sample(test, 88_201) > 15

@@ -35,6 +35,16 @@ def test_every_name_is_pinned_here():
     assert [n for n in names if n[0] != "_" and f"_private.{n}" not in source] == []
 
 
+def test_logits():
+    logits = tf.constant([[0.0, 40.0]])
+    probabilities = keras.activations.softmax(logits)
+    assert _private.get_logits(probabilities) is logits
+    copy, loss = tf.identity(probabilities), keras.losses.sparse_categorical_crossentropy
+    assert loss([0], copy) < 17
+    _private.set_logits(copy, logits)
+    assert loss([0], copy) == 40
+
+
 def test_masks():
     x = layers.Embedding(2, 1, mask_zero=True)(np.array([[1, 0]]))
     np.testing.assert_array_equal(_private.get_mask(x), [[True, False]])

@@ -30,7 +30,8 @@ def tensor_health(x: Array) -> Any:
     The five counts add up to the number of entries: an infinity is neither negative nor positive.
     The variance is the biased one. Statistics are computed in at least float32, do not overflow
     unless the result does, and are within 1e-4 at a mean of 1e6 and unit spread. With no finite
-    entry they are NaN. It works under XLA, and has no gradient.
+    entry they are NaN. It works under XLA, and has no gradient. A subnormal number counts as zero
+    where TensorFlow flushes it, as it does on a CPU.
 
     Args:
         x: `Float[*dims]`. Or integers, booleans, a variable, or a sparse or ragged tensor. A
@@ -74,6 +75,7 @@ def find_nonfinite(
     the loss, then gradients from the last layer to the first, then those of the weights. The
     innermost layer is named, at any depth, and so is a bare op of a functional model. What a layer
     computes between its sublayers counts as its own, as does all that it runs in a `tf.function`.
+    The inputs' own gradient is taken only if there are no trainable weights.
 
     Args:
         model: A Keras model or layer.

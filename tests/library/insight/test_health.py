@@ -159,3 +159,18 @@ def test_masks_still_reach_the_layers():
     spy.function = lambda x, mask: x / 0
     seen.clear()
     assert np.isinf(model(np.array([[1, 0]]))).all()  # And nothing is watching any more.
+
+
+def test_the_loss_is_the_one_that_fit_takes_from_the_logits():
+    huge = {"kernel_initializer": keras.initializers.Constant(1e20)}
+    model = keras.Sequential([layers.Dense(1, **huge), layers.Dense(1, "sigmoid", **huge)])
+    model.compile("sgd", "binary_crossentropy")
+    batch = np.ones((1, 1)), np.zeros((1, 1))
+    assert ll.find_nonfinite(model, *batch).stage == "loss"
+    assert not np.isfinite(model.train_on_batch(*batch))
+
+
+def test_a_gradient_that_training_never_takes_is_no_finding():
+    root = layers.Lambda(ops.sqrt)
+    assert ll.find_nonfinite(keras.Sequential([root, layers.Dense(1)]), np.zeros((1, 2))) is None
+    assert ll.find_nonfinite(root, np.zeros((1, 2))).stage == "gradient"

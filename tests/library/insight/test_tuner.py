@@ -11,7 +11,7 @@ def fit(callback, at_once=1, **options):
     model = keras.Sequential([keras.layers.Dense(1)])
     model.compile("sgd", "mse", steps_per_execution=at_once)
     options = {"validation_data": (ONES, ONES), "epochs": 4, "batch_size": 1} | options
-    return model.fit(ONES, 2 * ONES, callbacks=[callback], verbose=0, **options)
+    return model.fit(ONES, 2 * ONES, callbacks=callback, verbose=0, **options)
 
 
 def reporter(stop_at=None):
@@ -46,3 +46,10 @@ def test_epochs_without_validation_are_left_out():
 def test_what_the_reporter_raises_passes_through():
     with pytest.raises(ZeroDivisionError):
         fit(ll.TunerCallback(lambda value, step: value / 0, "loss", update_freq=1))
+
+
+def test_a_trial_that_ends_before_its_first_validation_is_no_error():
+    reports, report = reporter()
+    stop = keras.callbacks.EarlyStopping("loss", baseline=-1, mode="min")
+    history = fit([ll.TunerCallback(report), stop], validation_freq=4)
+    assert len(history.epoch) < 4 and not reports
