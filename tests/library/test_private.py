@@ -40,9 +40,9 @@ def test_logits():
     probabilities = keras.activations.softmax(logits)
     assert _private.get_logits(probabilities) is logits
     copy, loss = tf.identity(probabilities), keras.losses.sparse_categorical_crossentropy
-    assert loss([0], copy) < 17
+    assert loss(np.array([0]), copy) < 17
     _private.set_logits(copy, logits)
-    assert loss([0], copy) == 40
+    assert loss(np.array([0]), copy) == 40
 
 
 def test_masks():

@@ -59,20 +59,13 @@ def _traffic_rows(chip: Compiler) -> Iterator[Sequence[Any]]:
 
 
 def _memory_rows(chip: Compiler) -> Iterator[Sequence[Any]]:
-    yield "Work", "Variant", "Device MiB", "Less", "Scratch MiB", "Less"
+    yield "Work", "Variant", "Device MiB", "Less"
     for title, (make, names) in _MEMORY.items():
         workload, plain = make(), None
         for name in names:
-            found = cost(chip, workload.training_step(name), workload.inputs)
+            found = cost(chip, workload.training_step(name), workload.inputs).memory_bytes
             plain = plain or found
-            cells = [
-                f"{ours / MIB:,.0f} | {theirs / max(ours, 1):.1f}x"
-                for ours, theirs in [
-                    (found.memory_bytes, plain.memory_bytes),
-                    (found.scratch_bytes, plain.scratch_bytes),
-                ]
-            ]
-            yield title, name, *cells
+            yield title, name, f"{found / MIB:,.0f}", f"{plain / found:.1f}x"
 
 
 def main() -> None:

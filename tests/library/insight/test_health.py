@@ -105,7 +105,7 @@ def functional(op):
         (lambda: net(unit("a"), keras.Sequential([root()], name="in")), "net/in/root", "gradient"),
         (lambda: net(Around(ops.log, ops.copy)), "net/block", "output"),
         (lambda: net(Around(ops.copy, ops.log)), "net/block", "output"),
-        (lambda: net(Around(ops.sqrt, ops.copy)), "net/block", "gradient"),
+        (lambda: net(unit("a"), Around(ops.sqrt, ops.copy)), "net/block", "gradient"),
         (lambda: net(Around(ops.copy, ops.sqrt)), "net/block", "gradient"),
         (lambda: net(unit("a"), RootOfAWeight(name="w"), unit("b")), "net/w", "gradient"),
         (lambda: functional(ops.log), "net/log", "output"),

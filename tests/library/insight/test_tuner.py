@@ -50,6 +50,6 @@ def test_what_the_reporter_raises_passes_through():
 
 def test_a_trial_that_ends_before_its_first_validation_is_no_error():
     reports, report = reporter()
-    stop = keras.callbacks.EarlyStopping("loss", baseline=-1, mode="min")
+    stop = ll.TunerCallback(lambda value, step: True, "loss")
     history = fit([ll.TunerCallback(report), stop], validation_freq=4)
-    assert len(history.epoch) < 4 and not reports
+    assert history.epoch == [0] and not reports
