@@ -20,12 +20,13 @@ _ALIGNMENT = 16
 
 
 def is_cpu_host() -> bool:
-    """Whether ops run on CPUs. Keras compiles whole steps for accelerators."""
+    """Whether ops run on CPUs."""
     if isinstance(tf.distribute.get_strategy(), tf.distribute.TPUStrategy):
         return False
     scope = "" if tf.executing_eagerly() else tf.constant(0).device
-    if asked := tf.DeviceSpec.from_string(scope).device_type:
-        return bool(asked == "CPU")
+    for name in (scope, _private.eager_device_scope()):
+        if asked := tf.DeviceSpec.from_string(name).device_type:
+            return bool(asked == "CPU")
     return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
 
 

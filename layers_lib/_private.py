@@ -343,6 +343,11 @@ def enclosing_graph(graph: Any) -> Any:
     return graph.outer_graph if getattr(graph, "is_control_flow_graph", False) else None
 
 
+def eager_device_scope() -> str:
+    """Returns the `tf.device` around the running code, or around the trace; `""` if none."""
+    return str(context.context().device_name)
+
+
 def in_xla_context() -> bool:
     """Whether the graph being traced, or one around it, will be compiled by XLA."""
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))

@@ -34,6 +34,14 @@ def test_the_device_scope_decides(device, is_cpu):
     tf.function(traced, autograph=False).get_concrete_function()
 
 
+def test_a_cpu_can_be_asked_for_beside_a_gpu(monkeypatch):
+    gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda: [gpu])
+    assert not IS_CPU_HOST()
+    with tf.device("CPU:0"):
+        assert IS_CPU_HOST() and tf.function(IS_CPU_HOST, autograph=False)()
+
+
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize(
     ("make", "axes"), [(ll.LayerNorm, 2), (lambda: ll.GroupNorm(1, epsilon=1e-6), (1, 2))]

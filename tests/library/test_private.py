@@ -253,3 +253,10 @@ def test_parts_include_nested_layers_and_bare_ops():
     model = keras.Sequential([keras.Model(x, keras.ops.sqrt(dense(x)))])
     parts = _private.parts(model)
     assert model in parts and dense in parts and "Sqrt" in [type(p).__name__ for p in parts]
+
+
+def test_eager_device_scope():
+    seen = [_private.eager_device_scope()]
+    with tf.device("CPU:1"):
+        tf.function(lambda: seen.append(_private.eager_device_scope()), autograph=False)()
+    assert seen[0] == "" and seen[1].endswith("CPU:1")

@@ -7,11 +7,13 @@ of the JAX interface used here are private, which is why the extras pin its vers
 import ctypes
 import os
 import pickle
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
 
 _NEW_NETWORK, _NEW_USER = 0x40000000, 0x10000000  # Flags of Linux's `unshare`.
+_SET_PARENT_DEATH_SIGNAL = 1
 
 # NVIDIA's figures for the H100 SXM5, in the form of XLA's `GpuTargetConfigProto`.
 _H100 = """
@@ -37,6 +39,12 @@ def _leave_the_network() -> bool:
         return False
     unshare = ctypes.CDLL(None).unshare
     return bool(unshare(_NEW_NETWORK) == 0 or unshare(_NEW_USER | _NEW_NETWORK) == 0)
+
+
+def _end_with_the_parent() -> None:
+    """The parent keeps the time limit, and may itself be killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def _generic_cost(hlo: bytes, program: Any) -> dict[str, float]:
@@ -97,6 +105,7 @@ def main(kind: str) -> None:
         answers.flush()
 
     is_isolated = _leave_the_network()  # First: it must precede every thread.
+    _end_with_the_parent()
     compile_module = _compiler(kind)
     answer(is_isolated)
     while True:
