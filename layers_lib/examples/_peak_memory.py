@@ -26,6 +26,7 @@ def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def _set_up() -> None:
     os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # The usual one keeps no statistics.
     tf.config.set_visible_devices([], "GPU")  # The parent holds its memory.
+    tf.get_logger().setLevel("ERROR")  # Each length is traced on purpose.
 
 
 def of_a_step(loss_of: Callable[[Any], Any], weights: list[Any], batch: Any) -> tuple[float, float]:
