@@ -107,14 +107,18 @@ class GatedResidualBlock(Block):
         mask = self.compute_mask(inputs, mask)
         return self._run(inputs, lambda conv, x: conv(x, mask=mask), training)
 
-    def _run(self, inputs: Any, convolve: Callable[[Any, Any], Any], training: bool) -> Any:
-        tensors = [_tensors.as_tensor(x, self.compute_dtype) for x in keras.tree.flatten(inputs)]
-        shapes = _by_role([tuple(tensor.shape) for tensor in tensors])
-        if tuple((role, shape[-1]) for role, shape in shapes.items()) != self._depths:
+    def _fitting(self, input_shape: Any) -> dict[str, Shape]:
+        shapes = _by_role(input_shape)
+        if self.built and tuple((role, s[-1]) for role, s in shapes.items()) != self._depths:
             raise ValueError(
                 "`inputs` must have the parts and depths that the block was built for, "
                 f"{dict(self._depths)}. Received: inputs of shape {shapes}"
             )
+        return shapes
+
+    def _run(self, inputs: Any, convolve: Callable[[Any, Any], Any], training: bool) -> Any:
+        tensors = [_tensors.as_tensor(x, self.compute_dtype) for x in keras.tree.flatten(inputs)]
+        shapes = self._fitting([tuple(tensor.shape) for tensor in tensors])
         parts = dict(zip(shapes, tensors, strict=True))
         x = parts["x"]
         h = convolve(self.first, _both_signs(x))
@@ -147,7 +151,7 @@ class GatedResidualBlock(Block):
         return first_mask(previous_mask)
 
     def compute_output_shape(self, input_shape: Any) -> Shape:
-        return _by_role(input_shape)["x"]
+        return self._fitting(input_shape)["x"]
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"kernel_size": self.kernel_size, "padding": self.padding}

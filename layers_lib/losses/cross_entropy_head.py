@@ -105,6 +105,7 @@ class CrossEntropyHead(keras.Layer):
             self.own_table = self.add_weight(shape, "glorot_uniform", name="table", autocast=False)
         elif not self.embedding.built:
             self.embedding.build(None)
+        self.input_spec = keras.InputSpec(axes={-1: depth})
         self.bias = None
         if self.use_bias:
             words = (self.vocabulary_size,)

@@ -72,6 +72,11 @@ class ReversibleStack(keras.Layer):
             self.trainable = False  # Reaches the blocks, as the constructor's does not.
 
     def build(self, input_shape: Any) -> None:
+        self._call_branches(input_shape)
+        self._built_channels = input_shape[-1]
+
+    def _call_branches(self, input_shape: Any) -> None:
+        """Builds the branches, or lets them refuse a shape that they were not built for."""
         channels = input_shape[-1] if len(input_shape) > 1 else None
         if not isinstance(channels, int) or channels % 2:
             raise ValueError(
@@ -107,6 +112,8 @@ class ReversibleStack(keras.Layer):
         return step
 
     def compute_output_shape(self, input_shape: Any) -> Any:
+        if self.built and input_shape[-1] != self._built_channels:
+            self._call_branches(input_shape)
         return input_shape
 
     def get_config(self) -> dict[str, Any]:

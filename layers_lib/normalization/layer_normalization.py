@@ -51,6 +51,8 @@ def layer_norm(
         [[-1.000000, -1.000000], [1.000000, 1.000000]]
         >>> layer_norm([[1.0], [3.0]], axis=np.arange(2))
         [[-1.000], [1.000]]
+        >>> np.isnan(layer_norm(np.array([[1e200, -1e200]])))
+        [[True, True]]
 
     References:
         Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.

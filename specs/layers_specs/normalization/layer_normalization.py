@@ -33,8 +33,9 @@ def _normalize(
     others = tuple(a for a in range(x.ndim) if a not in axes)
     count = np.maximum(real.sum(axes, keepdims=True), 1)
     mean = np.where(real, x, 0).sum(axes, keepdims=True) / count
-    variance = np.where(real, (x - mean) ** 2, 0).sum(axes, keepdims=True) / count
-    y = (x - mean) / np.sqrt(variance + epsilon)
+    with np.errstate(over="ignore"):
+        variance = np.where(real, (x - mean) ** 2, 0).sum(axes, keepdims=True) / count
+    y = (x - mean) / np.sqrt(np.where(np.isinf(variance), np.nan, variance) + epsilon)
     if gamma is not None:
         y = y * np.expand_dims(gamma, others)
     if beta is not None:
@@ -124,6 +125,8 @@ def layer_norm(
         [[-1.000000, -1.000000], [1.000000, 1.000000]]
         >>> layer_norm([[1.0], [3.0]], axis=np.arange(2))
         [[-1.000], [1.000]]
+        >>> np.isnan(layer_norm(np.array([[1e200, -1e200]])))
+        [[True, True]]
 
     References:
         Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.

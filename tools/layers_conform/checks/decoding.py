@@ -41,6 +41,7 @@ def decoding(trial: Trial) -> None:
     for policy in (FLOAT64, MIXED_BFLOAT16):
         run(2, f"in {policy.name}", _in_chunks, policy)
     run(3, "traced for any batch and length", _traced_once, FLOAT32)
+    run(2, "with an empty batch", _empty_batch, FLOAT32)
     run(2, "in a loop under XLA", _in_a_compiled_loop, FLOAT32)
     for policy in (FLOAT32, FLOAT64):
         run(1, f"given part of a stride, in {policy.name}", _off_stride, policy)
@@ -140,6 +141,16 @@ def _in_chunks(decoder: _Decoder) -> None:
     if decoder.case.mask is not None:
         by_name = functools.partial(decoder.step, mask_by_name=True)
         decoder.compare(*decoder.decode(by_name, sizes[1:]))
+
+
+def _empty_batch(decoder: _Decoder) -> None:
+    """A search ends with no sequence left."""
+    if len(decoder.tensors) > len(decoder.timed):
+        raise Unsuitable
+    empty = {key: x[:0] for key, x in decoder.chunk(0, decoder.stride).items()}
+    found = list(decoder.step(empty, decoder.initial_state(0))[0].shape)
+    due = [0, 1, *decoder.expected.outputs[0].shape[2:]]
+    decoder.trial.require(found == due, f"The output has the shape {found}, not {due}.")
 
 
 def _traced_once(decoder: _Decoder) -> None:

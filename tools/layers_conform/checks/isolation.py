@@ -3,13 +3,14 @@
 They change those inputs enormously, which shows leaks too small for a comparison of values.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from layers_conform.cases.case import Case
 from layers_conform.cases.drawing import MASK_KIND, another_batch
-from layers_conform.cases.precision import FLOAT32
+from layers_conform.cases.precision import FLOAT32, largest
 from layers_conform.cases.reference import (
     Expected,
     evaluate,
@@ -42,7 +43,22 @@ def masks(trial: Trial) -> None:
             _ignores_masked_values(trial, leading)
 
     rules = {MASK_KIND: choice("padding", "holes")}
-    trial.for_cases(8, body, rules=rules, where=lambda case: case.mask is not None)
+    masked = functools.partial(trial.for_cases, rules=rules, where=lambda c: c.mask is not None)
+    masked(8, body)
+    if trial.own:
+        with trial.circumstance("with a mask of zeros and ones"):
+            masked(2, lambda case: _takes_numbers(trial, case))
+
+
+def _takes_numbers(trial: Trial, case: Case) -> None:
+    """Tokenizers give masks as integers."""
+    numbers = {key: case.values[key].astype(np.int32) for key in case.keys("mask")}
+    found, due = (
+        modes.eager(Instance(trial.target, case).build().load())(inputs, None).outputs
+        for inputs in (case.inputs | numbers, case.inputs)
+    )
+    for actual, wanted in zip(found, due, strict=True):
+        trial.close("The output", actual, wanted.astype(float), 1e-5 * largest(wanted))
 
 
 def _observe(trial: Trial, case: Case) -> Observed:

@@ -1,6 +1,7 @@
 """Checks that sizes may be unknown, and that symbolic shapes are right."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -98,11 +99,20 @@ def _refuses_other_depth(trial: Trial, case: Case) -> None:
     if [w.shape for w in deeper.weights.values()] == [w.shape for w in case.weights.values()]:
         raise Unsuitable
     instance = Instance(trial.target, case).build()
-    trial.case, refused = deeper, True
-    with contextlib.suppress(Exception):
-        instance.apply(instance.tensors(deeper.inputs), training=False)
-        refused = False
+    trial.case = instance.case = deeper
+    refused = _refuses(lambda: instance.apply(instance.tensors(), training=False))
     trial.require(refused, "It takes inputs that its weights do not fit. Give it an `input_spec`.")
+    if trial.own:
+        symbolic = deeper.arguments(symbolic_inputs(instance, set()))
+        refused = _refuses(lambda: instance.call(symbolic))
+        trial.require(refused, "It joins a model in which its weights do not fit.")
+
+
+def _refuses(action: Callable[[], Any]) -> bool:
+    with contextlib.suppress(Exception):
+        action()
+        return False
+    return True
 
 
 def _symbolic(trial: Trial, case: Case) -> None:

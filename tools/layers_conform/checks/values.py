@@ -245,6 +245,17 @@ def precision(trial: Trial) -> None:
 
         with trial.circumstance(f"in {policy.name}"):
             trial.for_cases(_count(trial, 6), body)
+    if trial.spec.kind in ("loss", "metric"):
+        with trial.circumstance("in float64, given float32"):
+            trial.for_cases(2, lambda case: _widens(trial, case))
+
+
+def _widens(trial: Trial, case: Case) -> None:
+    """A loss or a metric computes in its own `dtype`, as Keras's do."""
+    trial.case = case = FLOAT32.rounded(case)
+    narrow = Instance(trial.target, case).tensors()
+    result = to_numpy(Instance(trial.target, case, policies.FLOAT64).score(narrow))
+    compare_outputs(trial, case, policies.FLOAT64, None, [result], evaluate_derived(case))
 
 
 def execution(trial: Trial) -> None:
