@@ -74,7 +74,7 @@ def measure(path: Path, tokens: Array, batch_size: int, length: int) -> dict[str
     model = keras.models.load_model(path)
     readings: dict[str, list[tuple[int, float, float]]] = {}
     for name, loss in (("plain", plain_loss), ("lean", lean_loss)):
-        readings[name] = rows = []
+        rows = readings.setdefault(name, [])
         for size in (length // 8, length // 4, length // 2, length):
             if name == "plain" and size > _LONGEST_PLAIN and rows:
                 break
