@@ -47,6 +47,7 @@ def test_check_catches_what_comparing_values_misses(judge, check):
 @pytest.mark.parametrize(
     ("part", "fault", "saying"),
     [
+        ("_private.set_logits", lambda tensor, logits: None, "with logits"),
         ("_private.erase_from_tapes", lambda serials: None, "activations are still held"),
         ("memory._recording.after", lambda _, xs: [*map(tf.identity, xs)], "Under XLA: It needs"),
     ],

@@ -113,7 +113,7 @@ def spec(
         laws: For a higher-order spec, the law or laws behind each quoted clause. The basic ones
             are `"same_values"`, `"same_gradients"`, `"state_updated_once"` and `"recomputes"`.
             Each of the others names a situation in which those hold too: `"masks"`, `"losses"`,
-            `"closures"`, `"sparse_gradients"`, `"weight_updates"`, `"any_arguments"`,
+            `"logits"`, `"closures"`, `"sparse_gradients"`, `"weight_updates"`, `"any_arguments"`,
             `"second_order"`, `"unbuilt"`, `"inherited_training"`, `"mixed_precision"`,
             `"replicas"` and `"nesting"`. `"stands_in"` says that a wrapper of one layer has its
             name, attributes and weight files, and `"keeps_no_activations"` that it saves memory.

@@ -16,7 +16,7 @@ from layers_specs.memory._shared import BLOCKS, LAWS
     cases={"blocks": st.lists(BLOCKS, min_size=1, max_size=4)},
     laws=LAWS
     | {
-        "within the limits": ("losses", "inherited_training"),
+        "within the limits": ("losses", "logits", "inherited_training"),
         "to recompute": "keeps_no_activations",
     },
     probes=lambda block: {"blocks": [block() for _ in range(5)]},

@@ -30,6 +30,7 @@ _TAPE_OUTSIDE = "with the tape outside a traced call"
 _BLOCKS: dict[str, type[probes.Block]] = {
     "masks": probes.MaskedBlock,
     "losses": probes.LossBlock,
+    "logits": probes.SoftmaxBlock,
     "closures": probes.ClosureBlock,
     "sparse_gradients": probes.EmbeddingBlock,
     "weight_updates": probes.UpdatingBlock,
@@ -209,7 +210,11 @@ class _Training:
             block.computed = tf.reduce_mean(tf.exp(inputs))
         if situation == "masks":
             inputs = with_keras_mask(inputs, tf.sequence_mask([4, 1, 3]))
+        if situation == "logits":
+            inputs = probes.confident_softmax(inputs)
         values = {"the output": model(inputs, training=True)}
+        if situation == "logits":
+            values["its cross entropy"] = probes.cross_entropy(values["the output"])
         if situation == "sparse_gradients":  # So that the incoming gradient is sparse too.
             values["the output"] = tf.gather(values["the output"], [2, 0, 2])
         if (mask := keras_mask(values["the output"])) is not None:

@@ -20,7 +20,7 @@ _LAWS = (
     *("same_values", "same_gradients", "state_updated_once", "recomputes"),
     *("masks", "losses", "closures", "sparse_gradients", "weight_updates", "any_arguments"),
     *("second_order", "unbuilt", "inherited_training", "mixed_precision", "replicas"),
-    *("nesting", "stands_in", "keeps_no_activations"),
+    *("logits", "nesting", "stands_in", "keeps_no_activations"),
 )
 _SUPPLIED = ("rng", "shape", "outputs", "cotangent")
 

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 _WIDENING = 32
+_CONFIDENCE = 8.0
 
 
 class Block(keras.Layer):
@@ -64,6 +65,25 @@ class LossBlock(Block):
         outputs = self.transform(inputs)
         self.add_loss(tf.reduce_mean(outputs**2))
         return outputs
+
+
+class SoftmaxBlock(Block):
+    """Scores its inputs and returns probabilities, too sure for a loss that lacks the logits."""
+
+    def call(self, inputs: Any) -> Any:
+        self.add_loss(cross_entropy(inputs))
+        return confident_softmax(self.transform(inputs))
+
+
+def confident_softmax(x: Any) -> Any:
+    return keras.activations.softmax(_CONFIDENCE * x)
+
+
+def cross_entropy(probabilities: Any) -> Any:
+    """Keras clips the probabilities at 1e-7, unless they carry their logits."""
+    labels = tf.ones_like(probabilities) / probabilities.shape[-1]
+    losses = keras.losses.categorical_crossentropy(labels, probabilities)
+    return tf.reduce_mean(losses) / _CONFIDENCE
 
 
 class ClosureBlock(Block):
