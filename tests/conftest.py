@@ -8,6 +8,8 @@ import keras
 import pytest
 import tensorflow as tf
 
+from layers_conform.checks.replicas import mirrored_strategy
+
 # Must precede TensorFlow's first op. Replica tests use "CPU:0" and "CPU:1".
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -53,3 +55,9 @@ def tab(require):
         # Chromium looks up its maker's hosts at every start, unless no name resolves.
         offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
         yield playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
+
+
+@pytest.fixture
+def mirrored():
+    """Two replicas, without collectives: those of two strategies in one process can clash."""
+    return mirrored_strategy()

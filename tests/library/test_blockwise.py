@@ -197,8 +197,8 @@ def test_a_step_that_was_traced_with_blocks_can_be_compiled_whole(count):
     assert_all_close(step(x), traced(lambda x: step(x), None, jit_compile=True)(x))
 
 
-def test_replicas_share_the_cached_traces():
-    strategy, x = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), rows(BLOCK + 7)
+def test_replicas_share_the_cached_traces(mirrored):
+    strategy, x = mirrored, rows(BLOCK + 7)
     parts = strategy.experimental_distribute_values_from_function(
         lambda context: x[context.replica_id_in_sync_group :]
     )

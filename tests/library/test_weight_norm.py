@@ -57,16 +57,15 @@ def test_a_known_direction_and_gain_survive_saving_with_no_second_init(tmp_path)
     np.testing.assert_allclose([model(x), loaded(x), served], np.full((3, 1, 1), 14), rtol=1e-6)
 
 
-def test_data_init_pools_the_replicas():
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    with strategy.scope():
+def test_data_init_pools_the_replicas(mirrored):
+    with mirrored.scope():
         layer = ll.WeightNorm(ones_dense())
         model = keras.Sequential([keras.Input((1,)), layer])
         model.compile(keras.optimizers.SGD(0.0), "mse")
     x = np.array([[0.0], [2], [4], [6], [50], [60], [70], [80]])
     model.fit(x, x, batch_size=4, shuffle=False, verbose=0)
     for variable, due in ((layer.gain, 0.44721), (layer.layer.bias, -1.34164)):
-        copies = strategy.experimental_local_results(variable.value)
+        copies = mirrored.experimental_local_results(variable.value)
         np.testing.assert_allclose(copies, [[due], [due]], atol=1e-5)
 
 

@@ -121,13 +121,12 @@ def test_gradients_are_unscaled_and_unclipped(tmp_path, optimizer):
 
 
 @pytest.mark.parametrize("case", ["graph", "xla", "mixed_float16", "mirrored"])
-def test_sparse_gradients_count_as_dense_and_replicas_are_summed(tmp_path, case):
+def test_sparse_gradients_count_as_dense_and_replicas_are_summed(tmp_path, case, mirrored):
     expected = gradients_of(embedding_model())
     assert isinstance(expected[0], tf.IndexedSlices)
     strategy = tf.distribute.get_strategy()
     if case == "mirrored":
-        reduction = tf.distribute.ReductionToOneDevice()
-        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], reduction)
+        strategy = mirrored
     keras.config.set_dtype_policy(case if "mixed" in case else "float32")
     with strategy.scope():
         model = embedding_model(jit_compile=case == "xla")
@@ -204,12 +203,11 @@ def test_values_that_are_not_finite_show_in_the_norms(tmp_path):
 
 
 @pytest.mark.parametrize("where", ["eager", "graph", "on replicas", "after replicas"])
-def test_a_custom_loop(tmp_path, where):
+def test_a_custom_loop(tmp_path, where, mirrored):
     expected, monitor = gradients_of(embedding_model()), ll.GradientMonitor(tmp_path)
     strategy = tf.distribute.get_strategy()
     if "replicas" in where:
-        reduction = tf.distribute.ReductionToOneDevice()
-        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], reduction)
+        strategy = mirrored
         expected = [2 * tf.convert_to_tensor(gradient) for gradient in expected]
 
     def step():

@@ -360,11 +360,10 @@ def _trained(wrap, *, strategy=None, synchronized=False, **options):
 @pytest.mark.parametrize(
     "case", ["graph", "xla", "loss scaling", "mirrored", "mirrored and synchronized"]
 )
-def test_fit(case):
+def test_fit(case, mirrored):
     options = {"jit_compile": case == "xla", "synchronized": "synchronized" in case}
     if "mirrored" in case:
-        reduction = tf.distribute.ReductionToOneDevice()
-        options["strategy"] = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], reduction)
+        options["strategy"] = mirrored
     if case == "loss scaling":
         keras.config.set_dtype_policy("mixed_float16")
     expected, _ = _trained(lambda layer: layer, **options)
