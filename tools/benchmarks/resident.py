@@ -14,15 +14,17 @@ from unittest import mock
 
 # By default freed tensors stay with the process, and its size shows almost nothing.
 _RETURN_FREED_MEMORY = {"TF_ENABLE_ONEDNN_OPTS": "0", "MALLOC_MMAP_THRESHOLD_": "8192"}
+# Otherwise PyTorch spends most of a step on page faults. TensorFlow with oneDNN keeps its own pool.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 _READINGS = 3
 
 
 @contextlib.contextmanager
 def new_process(*, for_memory: bool) -> Iterator[Callable[..., Any]]:
     """Yields `call(function, *arguments)`, which runs it in one new process."""
-    environment = mock.patch.dict(os.environ, _RETURN_FREED_MEMORY if for_memory else {})
+    settings = _RETURN_FREED_MEMORY if for_memory else _KEEP_FREED_MEMORY
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with environment:
+        with mock.patch.dict(os.environ, settings):
             pool.submit(int).result()
         yield lambda *call: pool.submit(*call).result()
 
