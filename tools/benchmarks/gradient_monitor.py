@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,8 +13,7 @@ import layers_lib as ll
 from benchmarks import timing
 from layers_lib.examples import shake_shake
 
-EXAMPLES = flags.DEFINE_integer("examples", 12_800, "Images in an epoch.", lower_bound=1)
-_EPOCHS = 2
+_BATCH = 128
 
 
 def _mlp() -> Any:
@@ -23,24 +22,34 @@ def _mlp() -> Any:
     return keras.Sequential([*inputs, *hidden, keras.layers.Dense(10)])
 
 
+# Each with its steps in an epoch. Fewer steps make the one that is logged weigh more.
+_MODELS = {"MLP": (_mlp, 400), "Shake-shake": (functools.partial(shake_shake.build_model, 48), 25)}
+
+MODELS = flags.DEFINE_multi_enum("model", list(_MODELS), list(_MODELS), "What to train.")
+
+
+def _epoch(model: Any, data: Any, callbacks: list[Any], *, jit_compile: bool) -> Callable[[], Any]:
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("adam", loss, jit_compile=jit_compile)
+    return lambda: model.fit(*data, _BATCH, verbose=0, callbacks=callbacks)
+
+
 def _rows(log_dir: str) -> Iterator[Sequence[str]]:
     rng = np.random.default_rng(0)
-    data = (
-        rng.random((EXAMPLES.value, 28, 28, 1), np.float32),
-        rng.integers(10, size=EXAMPLES.value),
-    )
-    yield "Model", "Mode", "Plain", "With the monitor", "Cost"
-    for name, make in (("MLP", _mlp), ("Shake-shake", lambda: shake_shake.build_model(48))):
+    yield "Model", "Mode", "Plain epoch", "Cost", "Quartiles", "First epoch: plain / monitored"
+    for name in MODELS.value:
+        make, steps = _MODELS[name]
+        count = steps * _BATCH
+        data = rng.random((count, 28, 28, 1), np.float32), rng.integers(10, size=count)
         for mode, jit_compile in timing.MODES.items():
-
-            def fit(callbacks: list[Any], make: Any = make, jit: bool = jit_compile) -> None:
-                model, loss = make(), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-                model.compile("adam", loss, jit_compile=jit)
-                model.fit(*data, 128, _EPOCHS, verbose=0, callbacks=callbacks)
-
-            fits = [functools.partial(fit, each) for each in ([], [ll.GradientMonitor(log_dir)])]
-            plain, ours = timing.median_seconds(fits, timing.ROUNDS.value, warm_up=0)
-            yield name, mode, f"{plain:.1f} s", f"{ours:.1f} s", f"{ours / plain - 1:+.1%}"
+            sides = [], [ll.GradientMonitor(log_dir)]
+            epochs = [_epoch(make(), data, side, jit_compile=jit_compile) for side in sides]
+            turn = functools.partial(timing.median_seconds, epochs, 1, warm_up=0)
+            first = " / ".join(f"{seconds:.1f} s" for seconds in turn())
+            plain, ours = np.transpose([turn() for _ in range(timing.ROUNDS.value)])
+            low, cost, high = np.quantile(ours / plain - 1, [0.25, 0.5, 0.75])
+            spread = f"{low:+.1%} to {high:+.1%}"
+            yield name, mode, f"{np.median(plain):.1f} s", f"{cost:+.1%}", spread, first
 
 
 def main() -> None:
@@ -49,5 +58,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    flags.FLAGS.set_default("rounds", 3)
+    flags.FLAGS.set_default("rounds", 9)
     timing.run(main)
