@@ -1,8 +1,9 @@
-"""Times `fit` with a `GradientMonitor` at its default, against the same `fit` without one."""
+"""Times the steps of `fit` with a `GradientMonitor` at its default, against steps without it."""
 
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -22,34 +23,46 @@ def _mlp() -> Any:
     return keras.Sequential([*inputs, *hidden, keras.layers.Dense(10)])
 
 
-# Each with its steps in an epoch. Fewer steps make the one that is logged weigh more.
-_MODELS = {"MLP": (_mlp, 400), "Shake-shake": (functools.partial(shake_shake.build_model, 48), 25)}
+# Each with the steps that are timed in an epoch.
+_MODELS = {"MLP": (_mlp, 200), "Shake-shake": (functools.partial(shake_shake.build_model, 48), 20)}
+_USUAL_EPOCH = 400  # Steps: about Fashion-MNIST's.
 
-MODELS = flags.DEFINE_multi_enum("model", list(_MODELS), list(_MODELS), "What to train.")
+
+class _EveryOtherStep(ll.GradientMonitor):
+    """Leaves odd steps to the stock function. Whole `fit`s in turn differ by more than the cost."""
+
+    def __init__(self, log_dir: str) -> None:
+        super().__init__(log_dir)
+        self.starts: list[float] = []
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.starts.append(time.perf_counter())
+        if batch % 2 == 0:
+            super().on_train_batch_begin(batch, logs)
 
 
-def _epoch(model: Any, data: Any, callbacks: list[Any], *, jit_compile: bool) -> Callable[[], Any]:
+def _step_seconds(model: Any, steps: int, log_dir: str, *, jit_compile: bool) -> Any:
+    """Returns `[epoch, step]`, without the epoch that compiles."""
+    rng, count, epochs = np.random.default_rng(0), (steps + 1) * _BATCH, timing.ROUNDS.value + 1
+    data = rng.random((count, 28, 28, 1), np.float32), rng.integers(10, size=count)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile("adam", loss, jit_compile=jit_compile)
-    return lambda: model.fit(*data, _BATCH, verbose=0, callbacks=callbacks)
+    monitor = _EveryOtherStep(log_dir)
+    model.fit(*data, _BATCH, epochs, verbose=0, callbacks=[monitor])
+    return np.diff(np.reshape(monitor.starts, (epochs, steps + 1)))[1:]
 
 
 def _rows(log_dir: str) -> Iterator[Sequence[str]]:
-    rng = np.random.default_rng(0)
-    yield "Model", "Mode", "Plain epoch", "Cost", "Quartiles", "First epoch: plain / monitored"
-    for name in MODELS.value:
-        make, steps = _MODELS[name]
-        count = steps * _BATCH
-        data = rng.random((count, 28, 28, 1), np.float32), rng.integers(10, size=count)
+    yield "Model", "Mode", "Plain step", "Monitored", "Logged", f"Epoch of {_USUAL_EPOCH} steps"
+    for name, (make, steps) in _MODELS.items():
         for mode, jit_compile in timing.MODES.items():
-            sides = [], [ll.GradientMonitor(log_dir)]
-            epochs = [_epoch(make(), data, side, jit_compile=jit_compile) for side in sides]
-            turn = functools.partial(timing.median_seconds, epochs, 1, warm_up=0)
-            first = " / ".join(f"{seconds:.1f} s" for seconds in turn())
-            plain, ours = np.transpose([turn() for _ in range(timing.ROUNDS.value)])
-            low, cost, high = np.quantile(ours / plain - 1, [0.25, 0.5, 0.75])
-            spread = f"{low:+.1%} to {high:+.1%}"
-            yield name, mode, f"{np.median(plain):.1f} s", f"{cost:+.1%}", spread, first
+            seconds = _step_seconds(make(), steps, log_dir, jit_compile=jit_compile)
+            plain = seconds[:, 1::2]
+            ratios = seconds[:, ::2] / plain
+            logged, monitored = np.median(ratios[:, 0]), np.median(ratios[:, 1:])
+            epoch = monitored + (logged - monitored) / _USUAL_EPOCH
+            costs = f"{monitored - 1:+.1%}", f"{logged:.1f}x", f"{epoch - 1:+.1%}"
+            yield name, mode, f"{np.median(plain) * 1e3:.1f} ms", *costs
 
 
 def main() -> None:
@@ -58,5 +71,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    flags.FLAGS.set_default("rounds", 9)
+    flags.FLAGS.set_default("rounds", 6)
     timing.run(main)
