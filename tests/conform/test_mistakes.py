@@ -52,7 +52,7 @@ def test_check_catches_what_comparing_values_misses(judge, check):
         ("memory._recording.after", lambda _, xs: [*map(tf.identity, xs)], "Under XLA: It needs"),
     ],
 )
-def test_right_gradients_that_save_no_memory_are_caught(judge, monkeypatch, part, fault, saying):
+def test_faults_that_hide_behind_right_values_are_caught(judge, monkeypatch, part, fault, saying):
     monkeypatch.setattr(f"layers_lib.{part}", fault)
     monkeypatch.setattr("layers_conform.checks.laws._COMPILERS", {})  # Only to save time.
     assert saying in judge("recompute_grad", "laws").message
