@@ -114,6 +114,11 @@ class GatedResidualBlock(Block):
                 "`inputs` must have the parts and depths that the block was built for, "
                 f"{dict(self._depths)}. Received: inputs of shape {shapes}"
             )
+        if self._built_shape and len(shapes["x"]) != len(self._built_shape):
+            raise ValueError(
+                f"`inputs` must have the {len(self._built_shape)} axes that the block was built "
+                f"for. Received: inputs of shape {shapes}"
+            )
         return shapes
 
     def _run(self, inputs: Any, convolve: Callable[[Any, Any], Any], training: bool) -> Any:

@@ -210,7 +210,7 @@ class ConvBlock(keras.layers.Layer):
         for layer in self.layers:
             x = layer(x)
         self._built_shape = tuple(input_shape)
-        self.input_spec = keras.InputSpec(axes={-1: input_shape[-1]})
+        self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={-1: input_shape[-1]})
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:
         masks = iter(self._masks(inputs, mask))

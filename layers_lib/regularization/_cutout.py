@@ -114,6 +114,7 @@ class Cutout(keras.layers.Layer):
         return tf.reduce_sum(tf.cast(is_earlier, tf.int32), 1), counts > 0
 
     def compute_output_shape(self, input_shape: Any) -> Any:
+        self._sides(input_shape)
         return input_shape
 
     def get_config(self) -> dict[str, Any]:

@@ -115,7 +115,7 @@ class ConvGRU(Block):
         self.reset = conv("reset", 0.5 if self.diagonal else 1.0)
         self.update = conv("update", 0.7 if self.diagonal else 1.0)
         self.candidate = conv("candidate", 0.0)
-        self.input_spec = keras.InputSpec(axes={-1: input_shape[-1]})
+        self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={-1: input_shape[-1]})
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:
         x = _window.zeroed(tf.cast(inputs, self.compute_dtype), mask)

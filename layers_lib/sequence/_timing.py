@@ -132,6 +132,7 @@ class AddTimingSignal(keras.layers.Layer):
         return tf.cast(outputs, self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        _check_inputs(input_shape)
         return tuple(input_shape)
 
     def get_config(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The judge fails each wrong implementation by the right check, and passes plain correct ones."""
 
+import keras
 import plain_layers
 import pytest
 import tensorflow as tf
@@ -7,6 +8,7 @@ from wrong_layers import MISTAKES
 
 from layers_conform import conformance_test
 from layers_conform.checks import CHECKS
+from layers_lib import _gradients, _private
 
 # The others need a compiler, and have their mistakes in test_devices.py.
 IN_A_PROFILE = [name for name, check in CHECKS.items() if not check.by_name_only]
@@ -56,3 +58,18 @@ def test_faults_that_hide_behind_right_values_are_caught(judge, monkeypatch, par
     monkeypatch.setattr(f"layers_lib.{part}", fault)
     monkeypatch.setattr("layers_conform.checks.laws._COMPILERS", {})  # Only to save time.
     assert saying in judge("recompute_grad", "laws").message
+
+
+def test_a_gradient_that_is_wrong_only_in_forward_mode_is_caught(judge, monkeypatch):
+    right = _gradients._first_order
+
+    def wrong(plain, d_output, *inputs):
+        return right(plain, None if _private.has_tangent([d_output]) else d_output, *inputs)
+
+    monkeypatch.setattr(_gradients, "_first_order", wrong)
+    assert "In forward mode" in judge("layer_norm", "second_order").message
+
+
+def test_a_layer_that_joins_a_model_on_another_rank_is_caught(judge, monkeypatch):
+    monkeypatch.setattr(keras, "InputSpec", lambda ndim, axes: keras.layers.InputSpec(axes=axes))
+    assert "on a rank that it cannot run" in judge("Conv", "shapes").message

@@ -3,7 +3,7 @@
 import functools
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -24,7 +24,10 @@ def _mlp() -> Any:
 
 
 # Each with the steps that are timed in an epoch.
-_MODELS = {"MLP": (_mlp, 200), "Shake-shake": (functools.partial(shake_shake.build_model, 48), 20)}
+_MODELS: dict[str, tuple[Callable[[], Any], int]] = {
+    "MLP": (_mlp, 200),
+    "Shake-shake": (functools.partial(shake_shake.build_model, 48), 20),
+}
 _USUAL_EPOCH = 400  # Steps: about Fashion-MNIST's.
 
 

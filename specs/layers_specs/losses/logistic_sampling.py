@@ -23,6 +23,10 @@ def _on_the_grid(outputs: Array, levels: int, value_range: ValueRange) -> bool:
     cases={**MIXTURE_CASES, "temperature": choice(1.0, 0.5, 2.0)},
     raises={
         **MIXTURE_RAISES,
+        "last axis of `y_pred`": [
+            *MIXTURE_RAISES["last axis of `y_pred`"],
+            "sample_discretized_mix_logistic(np.zeros(()), 1)",
+        ],
         "`channels` is not": "sample_discretized_mix_logistic(np.zeros((1, 3)), 0)",
         "`temperature` is negative": [{"temperature": -1.0}, {"temperature": float("inf")}],
         "`seed` is none of": [

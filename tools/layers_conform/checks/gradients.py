@@ -32,7 +32,7 @@ def first_order(trial: Trial) -> None:
 
 
 def second_order(trial: Trial) -> None:
-    trial.for_cases(6, lambda case: _second_order(trial, case))
+    trial.for_cases(6, lambda case: _second_order(trial, case, forward_mode=trial.cases == 0))
     with trial.circumstance("in a graph"):
         trial.for_cases(1, lambda case: _second_order(trial, case, whole=tf.function))
     with trial.circumstance("with tapes outside a traced call"):
@@ -44,12 +44,18 @@ def _as_it_is(function: Any) -> Any:
 
 
 def _second_order(
-    trial: Trial, case: Case, *, whole: Any = _as_it_is, forward: Any = _as_it_is
+    trial: Trial,
+    case: Case,
+    *,
+    whole: Any = _as_it_is,
+    forward: Any = _as_it_is,
+    forward_mode: bool = False,
 ) -> None:
     """Differentiates `gradient . direction`, as a gradient penalty does.
 
     The incoming gradient is a source too: in a model, it depends on the weights. `whole`
-    wraps all the differentiation, and `forward` only the call.
+    wraps all the differentiation, and `forward` only the call. `forward_mode` takes the outer
+    derivative that way too, as a Hessian-vector product does.
     """
     expected = evaluate_checked(case)
     instance = Instance(trial.target, case).build().load()
@@ -66,21 +72,36 @@ def _second_order(
 
     apply = forward(instance.apply)
 
+    def sources_in(tensors: Tensors) -> Tensors:
+        return {key: tensors[key] for key in case.keys("float")} | instance.trainable()
+
+    def penalty_at(tensors: Tensors, shift: Any) -> Any:
+        sources = sources_in(tensors)
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            outputs, _ = apply(tensors, training=case.training)
+            shifted = [
+                c + shift * s for c, s in zip(map(tf.constant, cotangents), shifts, strict=True)
+            ]
+            total = weighted_sum(outputs, shifted)
+        first = gradients_of(tape, total, sources)
+        return weighted_sum([first[k] for k in keys], [tf.constant(inner[k]) for k in keys])
+
     def differentiate(tensors: Tensors) -> Tensors:
-        shift = tf.zeros((), tf.float64)
-        sources = {key: tensors[key] for key in case.keys("float")} | instance.trainable()
-        with tf.GradientTape() as outer_tape:
-            outer_tape.watch([sources, shift])
-            with tf.GradientTape() as inner_tape:
-                inner_tape.watch(sources)
-                outputs, _ = apply(tensors, training=case.training)
-                shifted = [
-                    c + shift * s for c, s in zip(map(tf.constant, cotangents), shifts, strict=True)
-                ]
-                total = weighted_sum(outputs, shifted)
-            first = gradients_of(inner_tape, total, sources)
-            penalty = weighted_sum([first[k] for k in keys], [tf.constant(inner[k]) for k in keys])
-        return gradients_of(outer_tape, penalty, sources | {_COTANGENT: shift})
+        sources = sources_in(tensors) | {_COTANGENT: tf.zeros((), tf.float64)}
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            penalty = penalty_at(tensors, sources[_COTANGENT])
+        return gradients_of(tape, penalty, sources)
+
+    def pushed_forward(key: str) -> Any:
+        tensors = instance.tensors()
+        sources = sources_in(tensors) | {_COTANGENT: tf.zeros((), tf.float64)}
+        tangent = tf.constant(outer.get(key, 1.0), sources[key].dtype)
+        instance.restore_state()
+        with tf.autodiff.ForwardAccumulator(sources[key], tangent) as accumulator:
+            penalty = penalty_at(tensors, sources[_COTANGENT])
+        return accumulator.jvp(penalty, unconnected_gradients="zero")
 
     instance.restore_state()
     found = whole(differentiate)(instance.tensors())
@@ -101,13 +122,24 @@ def _second_order(
     wanted = {key: curvature(case, key) for key in (*keys, _COTANGENT)}
     smooth = {k: e for k, e in wanted.items() if e.uncertainty <= 1e-2 * max(abs(e.value), 1.0)}
     scale = max([abs(estimate.value) for estimate in smooth.values()] + [*map(largest, cotangents)])
-    for key, estimate in smooth.items():
+
+    def compare(key: str, slope: Any) -> None:
         trial.close(
             f"The second-order gradient for {key}, along a random direction,",
-            np.sum(to_numpy(found[key]) * outer.get(key, 1.0)),
-            estimate.value,
-            _RELATIVE_TOLERANCE * scale + 4 * estimate.uncertainty,
-            conditioning=lambda key=key: (  # type: ignore[misc]
+            slope,
+            smooth[key].value,
+            _RELATIVE_TOLERANCE * scale + 4 * smooth[key].uncertainty,
+            conditioning=lambda: (
                 2 * sensitivity(case, FLOAT32.roundoff, lambda c: curvature(c, key).value)
             ),
         )
+
+    for key in smooth:
+        compare(key, np.sum(to_numpy(found[key]) * outer.get(key, 1.0)))
+    for key in smooth if forward_mode else ():
+        try:
+            slope = to_numpy(pushed_forward(key))
+        except Exception:  # A target may refuse forward mode, but not get it wrong.
+            continue
+        with trial.circumstance("in forward mode"):
+            compare(key, slope)

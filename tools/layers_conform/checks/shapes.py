@@ -24,6 +24,10 @@ def shapes(trial: Trial) -> None:
         trial.for_cases(6, lambda case: _symbolic(trial, case))
     if trial.spec.kind == "layer":
         trial.for_cases(20, lambda case: _refuses_other_depth(trial, case))
+    if trial.spec.kind == "layer" and trial.own:
+        trial.for_cases(
+            16, lambda case: _refuses_rank_early(trial, case), where=lambda c: c.weights
+        )
 
 
 def free_axes(case: Case) -> set[Axis]:
@@ -106,6 +110,17 @@ def _refuses_other_depth(trial: Trial, case: Case) -> None:
         symbolic = deeper.arguments(symbolic_inputs(instance, set()))
         refused = _refuses(lambda: instance.call(symbolic))
         trial.require(refused, "It joins a model in which its weights do not fit.")
+
+
+def _refuses_rank_early(trial: Trial, case: Case) -> None:
+    """If its weights do not fit inputs with one more axis, no model may be made of them."""
+    instance = Instance(trial.target, case).build()
+    tensors = {key: tensor[None] for key, tensor in instance.tensors().items()}
+    if not _refuses(lambda: instance.apply(tensors, training=False)):
+        raise Unsuitable
+    symbolic = {key: keras.KerasTensor(t.shape, t.dtype.name) for key, t in tensors.items()}
+    refused = _refuses(lambda: instance.call(case.arguments(symbolic)))
+    trial.require(refused, "It joins a model on a rank that it cannot run. Set `InputSpec.ndim`.")
 
 
 def _refuses(action: Callable[[], Any]) -> bool:
