@@ -5,7 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from layers_lib import _blockwise, _private
 from layers_lib.convolution._window import Window
+
+_PIECE_ELEMENTS = 2**21
+_MOST_PIECES = 8  # Each is compiled separately.
 
 
 def convolve(x: Any, kernel: Any, windows: Sequence[Window]) -> Any:
@@ -13,8 +17,21 @@ def convolve(x: Any, kernel: Any, windows: Sequence[Window]) -> Any:
     if x.shape[0] == 0:  # oneDNN gives an empty batch the wrong shape.
         one_example = tf.concat([x, tf.zeros([1, *_sizes(x)[1:]], x.dtype)], axis=0)
         return convolve(one_example, kernel, windows)[:0]
-    by_rank = {1: _convolve_1d, 2: _convolve_2d, 3: _convolve_3d}
-    return by_rank[len(windows)](_long_enough(x, windows), kernel, windows)
+    at_rank = {1: _convolve_1d, 2: _convolve_2d, 3: _convolve_3d}[len(windows)]
+    sizes = _piece_sizes(x, kernel)
+    if len(sizes) > 1 and len(windows) < 3:  # In three dimensions, pieces are slower.
+        return tf.concat([at_rank(piece, kernel, windows) for piece in tf.split(x, sizes)], axis=0)
+    return at_rank(_long_enough(x, windows), kernel, windows)
+
+
+def _piece_sizes(x: Any, kernel: Any) -> list[int]:
+    """Cuts up a large batch where XLA trains on a CPU: its time grows faster than the batch."""
+    batch = x.shape[0]
+    count = min((x.shape.num_elements() or 0) // _PIECE_ELEMENTS, batch or 0, _MOST_PIECES)
+    trained_by_xla = count > 1 and _private.in_xla_context() and _private.is_recorded([kernel])
+    if not (trained_by_xla and _blockwise.is_cpu_host()):
+        return [batch]
+    return [(batch + index) // count for index in range(count)]
 
 
 def _long_enough(x: Any, windows: Sequence[Window]) -> Any:

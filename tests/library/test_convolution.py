@@ -8,6 +8,7 @@ from keras import layers
 
 import layers_lib as ll
 from layers_lib._private import get_mask
+from layers_lib.convolution import _ops
 
 ONES = {"kernel_initializer": "ones", "use_bias": False}
 
@@ -261,3 +262,24 @@ def test_they_train_in_every_kind_of_model(make):
     model.compile(keras.optimizers.Adam(0.01), "mse")
     losses = model.fit(x, x[..., :1], batch_size=8, epochs=5, verbose=0).history["loss"]
     assert losses[-1] < 0.5 * x[..., 0].var()  # A constant would score the variance.
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((7, 9, 4), {"padding": "causal", "dilation_rate": 2}), ((11, 5, 6, 4), {"groups": 2})],
+)
+def test_a_batch_that_xla_takes_in_pieces_trains_as_a_whole(monkeypatch, shape, options):
+    monkeypatch.setattr(_ops, "_PIECE_ELEMENTS", 64)
+    conv, x = ll.Conv(4, 3, **options), tf.constant(normal(*shape))
+    conv.build(shape)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.sin(conv(x))
+        return y, *tape.gradient(y, [x, conv.kernel, conv.bias])
+
+    compiled = tf.function(step, jit_compile=True, autograph=False).get_concrete_function(x)
+    assert "SplitV" in {op.type for op in compiled.graph.get_operations()}
+    for found, expected in zip(compiled(x), step(x), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
