@@ -55,12 +55,40 @@ def run(
             block, which saves joining the results.
     """
     count, depth = rows[0].shape
-    size = max(block_elements // depth // _ALIGNMENT * _ALIGNMENT, 1)
+    size = _block_size(block_elements, depth)
     if not can_help() or (count is not None and count < size):
         return function(*rows, *shared)
     if whole_if_fixed and count is not None and not tf.executing_eagerly():
         return compiled(function, _signature(count, rows, shared))(*rows, *shared)
     return _looped(function, size, len(rows), _signature(None, rows, shared))(*rows, *shared)
+
+
+def run_within_xla(function: RowFunction, rows: Sequence[Any], block_elements: int) -> list[Any]:
+    """Returns the rows of `function(*rows)` to a compiled caller, in blocks that fit the cache.
+
+    The count of rows is known, and at least a block. The last block overlaps the one before.
+    """
+    count, depth = rows[0].shape
+    size = _block_size(block_elements, depth)
+    blocks = -(-count // size)
+    on_block = compiled(function, _signature(size, rows, []))
+
+    def step(index: Any, stacks: Sequence[Any]) -> tuple[Any, list[Any]]:
+        start = tf.minimum(index * size, count - size)
+        new_rows, _ = on_block(*(tf.slice(x, [start, 0], [size, x.shape[1]]) for x in rows))
+        # Not a `tf.TensorArray`, which XLA cannot compile within `tf.vectorized_map`.
+        pairs = zip(stacks, new_rows, strict=True)
+        return index + 1, [tf.tensor_scatter_nd_update(s, [[index]], x[None]) for s, x in pairs]
+
+    empty = [tf.zeros([blocks, *x.shape], x.dtype) for x in on_block.structured_outputs[0]]
+    _, stacks = tf.while_loop(lambda *_: True, step, (0, empty), maximum_iterations=blocks)
+    whole, overlap = (blocks - 1) * size, blocks * size - count
+    flat = (tf.reshape(stack, [blocks * size, -1]) for stack in stacks)
+    return [tf.concat([x[:whole], x[whole + overlap :]], 0) for x in flat]
+
+
+def _block_size(block_elements: int, depth: int) -> int:
+    return max(block_elements // depth // _ALIGNMENT * _ALIGNMENT, 1)
 
 
 def _signature(count: int | None, rows: Sequence[Any], shared: Sequence[Any]) -> tuple[Any, ...]:
@@ -72,7 +100,7 @@ def _signature(count: int | None, rows: Sequence[Any], shared: Sequence[Any]) ->
 
 # Cached, so that the layers of a model share a trace and a compilation.
 @functools.lru_cache(maxsize=256)
-def compiled(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], signature: tuple[Any, ...]) -> Any:
     """Returns `function` under XLA, for arguments that fit the `tf.TensorSpec`s of `signature`."""
     return _traced(function, signature, jit_compile=True)
 

@@ -157,3 +157,7 @@ def test_one_line_under_pytest_with_strict_expected_failures(pytester):
 def test_expected_failures_are_checked(reasons, message):
     with pytest.raises(UsageError, match=message):
         conformance_test("LayerNorm", expected_failures=reasons)
+
+
+def test_what_xla_cannot_compile_at_any_size_is_no_fault_of_large_inputs(judge):
+    assert judge("LayerNorm", "large_inputs", wrong_layers.HostOnlyOp).status == "passed"

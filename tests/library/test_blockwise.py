@@ -197,6 +197,38 @@ def test_a_step_that_was_traced_with_blocks_can_be_compiled_whole(count):
     assert_all_close(step(x), traced(lambda x: step(x), None, jit_compile=True)(x))
 
 
+def loops(function):
+    return any("While" in node.op for node in nodes(function.get_concrete_function()))
+
+
+@pytest.mark.parametrize("count", [5 * 512, 5 * 512 + 7])
+def test_a_large_loss_runs_in_blocks_within_xla(count):
+    x, step = rows(count), traced(lambda x: two_orders(logistic_loss, x), count, jit_compile=True)
+    assert loops(step)
+    assert_all_close(step(x), by_autodiff(logistic_loss, x))
+
+
+def test_blocks_within_xla_can_be_vectorized():
+    def each(x):
+        return tf.vectorized_map(lambda x: two_orders(logistic_loss, x)[1], tf.stack([x, -x]))
+
+    x = rows(5 * 512 + 7)
+    expected = [by_autodiff(logistic_loss, sign * x)[1] for sign in (1, -1)]
+    assert_all_close(traced(each, len(x), jit_compile=True)(x), expected)
+
+
+def test_a_count_that_depends_on_data_compiles():
+    def of_chosen_rows(x):
+        chosen = tf.boolean_mask(x, x[:, 0] > 0)
+        return tf.reduce_sum(
+            ll.discretized_mix_logistic_loss(tf.cast(chosen[:, :3] > 0, "int32"), chosen)
+        )
+
+    x = rows(5 * 512)
+    step = traced(lambda x: two_orders(of_chosen_rows, x)[:1], len(x), jit_compile=True)
+    assert_all_close(step(x), [of_chosen_rows(x)])
+
+
 def test_replicas_share_the_cached_traces(mirrored):
     strategy, x = mirrored, rows(BLOCK + 7)
     parts = strategy.experimental_distribute_values_from_function(

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from layers_lib import _blockwise, _gradients
+from layers_lib import _blockwise, _gradients, _private
 from layers_lib.losses.logistic._grid import place
 from layers_lib.losses.logistic._mixture import Mixture, locate, pairs_into
 
@@ -27,6 +27,7 @@ _MIN_RADIUS, _MAX_RADIUS = 1e-14, 20.0
 # The sigmoid is 0 here in every dtype. Far below, LiteRT's is NaN.
 _SIGMOID_FLOOR = -1000.0
 _BLOCK_ELEMENTS = 2**18
+_FEWEST_ELEMENTS_IN_BLOCKS = 2**20  # Within XLA.
 
 
 def negative_log_likelihood(level: Any, parameters: Any, mixture: Mixture, wide: tf.DType) -> Any:
@@ -41,11 +42,16 @@ def negative_log_likelihood(level: Any, parameters: Any, mixture: Mixture, wide:
         parameters = tf.cast(parameters, wide)
 
     def tuned(parameters: Any) -> tuple[Any, _gradients.Backward]:
-        if not _blockwise.can_help():
+        rows = [parameters, level]
+        # A size that is unknown here may depend on data, and XLA cannot loop over that.
+        is_large = (parameters.shape.num_elements() or 0) >= _FEWEST_ELEMENTS_IN_BLOCKS
+        if _blockwise.can_help():
+            (loss, jacobian), _ = _blockwise.run(kernel, rows, [], _BLOCK_ELEMENTS)
+        elif is_large and kernel.on_cpu and _private.in_xla_context():
+            loss, jacobian = _blockwise.run_within_xla(kernel, rows, _BLOCK_ELEMENTS)
+        else:
             loss, backward = kernel.score(parameters, level)
             return loss, lambda d_loss: [backward(d_loss)]
-        rows = [parameters, level]
-        (loss, jacobian), _ = _blockwise.run(kernel, rows, [], _BLOCK_ELEMENTS)
         return tf.reshape(loss, [-1]), lambda d_loss: [jacobian * d_loss[:, None]]
 
     return _gradients.with_derived_gradient(lambda p: kernel.score(p, level)[0], tuned, parameters)

@@ -154,6 +154,13 @@ class DropsLastChunk(plain.RunningMean):
         return tf.where(done[:, None, None], super().average(x, real), 0)
 
 
+@caught_by("large_inputs", "RunningMean", saying="Under XLA")
+class DropsLastCompiledChunk(DropsLastChunk):
+    def average(self, x, real):
+        is_compiled = tf.__internal__.get_enclosing_xla_context() is not None
+        return (DropsLastChunk if is_compiled else plain.RunningMean).average(self, x, real)
+
+
 @caught_by("precision", "LayerNorm", saying="In float64")
 class AlwaysFloat32(plain.LayerNorm):
     def widen(self, inputs):

@@ -4,6 +4,7 @@ The batch repeats a small case's examples in random order, so the reference need
 """
 
 import numpy as np
+import tensorflow as tf
 
 from layers_conform.cases.case import Case
 from layers_conform.cases.precision import FLOAT32, FLOAT64, Policy, largest
@@ -12,7 +13,7 @@ from layers_conform.checks.agreement import compare_gradients, random_cotangents
 from layers_conform.checks.shapes import symbolic_inputs, traced_once
 from layers_conform.errors import Unsuitable
 from layers_conform.running import modes
-from layers_conform.running.instance import Instance, Observed
+from layers_conform.running.instance import Instance, Observed, Run
 from layers_conform.trial import Trial
 from layers_specs import Array
 
@@ -81,12 +82,28 @@ def _large_batch(trial: Trial, case: Case, policy: Policy) -> None:
         "in eager mode": run,
         "in a graph": modes.graph(instance),
         "with an unknown batch size": traced_once(instance, symbolic_inputs(instance, {batch})),
+        "under XLA": modes.xla(instance),
     }
     trial.case = large = _repeated(case, picks)
     for words, run in [*runs.items()][: None if policy is FLOAT32 else 1]:
         instance.restore_state()
         with trial.circumstance(words):
-            _compare(trial, case, run(large.inputs, cotangents), wanted, expected, picks)
+            try:
+                found = run(large.inputs, cotangents)
+            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+                if words == "under XLA" and not _runs(run, case, expected, policy):
+                    continue  # No matter of size: `execution` reports it.
+                raise
+            _compare(trial, case, found, wanted, expected, picks)
+
+
+def _runs(run: Run, case: Case, expected: Expected, policy: Policy) -> bool:
+    cotangents = random_cotangents(case, expected, policy) if case.spec.differentiable else None
+    try:
+        run(case.inputs, cotangents)
+    except tf.errors.OpError:
+        return False
+    return True
 
 
 def _compare(
