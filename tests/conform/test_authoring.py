@@ -66,6 +66,11 @@ def test_every_spec_of_the_library_gives_a_skeleton_with_its_docstring():
         assert ast.get_docstring(ast.parse(skeleton(spec)).body[-1]) == spec.doc.whole.text
 
 
+def test_skeleton_of_a_random_layer_takes_training():
+    jitter = load_specs("sample_specs")["Jitter"]
+    assert "def call(self, inputs, training=None):" in skeleton(jitter)
+
+
 def test_skeleton_keeps_the_conditions_on_weights():
     source = skeleton(load_specs(patterns=["LayerNorm"])["LayerNorm"])
     assert "if self.scale:\n            self.gamma = self.add_weight(name='gamma'" in source

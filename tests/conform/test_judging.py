@@ -1,6 +1,7 @@
 """What a result says, and the ways of pointing the judge at other people's code."""
 
 import keras
+import numpy as np
 import plain_layers
 import pytest
 import wrong_layers
@@ -73,13 +74,19 @@ def test_without_a_spec_a_right_layer_passes_all_that_needs_no_reference():
     ("target", "check", "arguments"),
     [
         (wrong_layers.OnlyNan, "execution", None),
+        (wrong_layers.OnlyNan, "precision", None),
         (wrong_layers.DetachedVariance, "gradients", None),
         (wrong_layers.AlwaysFloat32, "precision", None),
         (wrong_layers.SoftMask, "masks", None),
+        (wrong_layers.CountsPadding, "masks", None),
         (wrong_layers.StabilizedOverTheBatch, "causality", None),
         (wrong_layers.ForgetfulConfig, "saving", "epsilon=0.5"),
         (wrong_layers.NumpyNoise, "randomness", None),
         (wrong_layers.NoisyAtInference, "randomness", None),
+        (wrong_layers.NoiseOfStaticShape, "randomness", None),
+        (wrong_layers.Float32Noise, "randomness", None),
+        (wrong_layers.DetachedInTraining, "randomness", None),
+        (lambda x: x * 0 + np.inf, "hard_inputs", None),
         (wrong_layers.DividesByZeroOnConstantRows, "hard_inputs", None),
         (keras.layers.Dropout, "replicas", "rate=0.5"),
     ],
@@ -92,7 +99,14 @@ def test_without_a_spec_stock_layers_pass():
     ids = {"arguments": "input_dim=2, output_dim=3", "inputs": "Int[batch time]"}
     assert without_spec(keras.layers.Embedding, "causality", **ids) == {"causality": "passed"}
     dropout = without_spec(keras.layers.Dropout, "randomness", arguments="rate=0.5")
-    assert dropout == {"randomness": "passed"}
+    assert dropout == without_spec(plain_layers.Jitter, "randomness") == {"randomness": "passed"}
+    assert without_spec(keras.layers.GlobalAveragePooling1D, "masks") == {"masks": "passed"}
+
+
+def test_own_target_names_its_input_as_the_spec_does(judge, monkeypatch):
+    assert judge("RunningMean", "signature").status == "passed"
+    monkeypatch.setattr(plain_layers.RunningMean, "call", lambda self, x, mask=None: x)
+    assert "first argument `inputs`" in judge("RunningMean", "signature").message
 
 
 def test_without_a_spec_a_function_is_judged():

@@ -18,7 +18,7 @@ test_plain_shake_shake = conformance_test(
     "ShakeShake", plain_layers.ShakeShake, checks="reference,gradients,randomness,replicas"
 )
 test_plain_others = conformance_test(
-    "Attend,SummedEmbedding,Jitter",
+    "Attend,SummedEmbedding,Jitter,softplus",
     spec_path="sample_specs",
     checks="weights,reference,hard_inputs,masks,causality,randomness",
 )

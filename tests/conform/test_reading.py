@@ -36,6 +36,20 @@ def scale(x, factor=1.0):
     """
     return factor * x
 '''  # noqa: RUF001
+LAYER = '''\
+from layers_specs import Layer, spec
+
+
+@spec()
+class scale(Layer):
+    """Scales.
+
+    Args:
+        factor: The factor.
+    """
+
+    factor = 1.0
+'''
 _numbers = itertools.count()
 
 
@@ -104,6 +118,8 @@ def test_reads_the_same_however_it_was_saved(read, saved):
         ('{"factor": choice(1.0, 2.0)}', '["factor"]', 6, "Write `cases` as"),
         ("@spec(", "@spec(hard={'Scales': {'factor': 9}}, ", 6, "Hard"),
         ("@spec(", "@spec(bounded=['y'], ", 6, "`bounded` must list"),
+        ("@spec(", "@spec(target='module.scale', ", 6, "'module:name'"),
+        (">>> scale(", "scale(", 22, "with '>>> '"),
         ("[2.00]", "array([2.])", 22, "Python literal"),
         (">>> scale([1.0], 2.0)", ">>> scale([1.0, 2.0)", 22, "not Python"),
         ("@spec(", "@spec(ensures={'never negative': abs}, ", 6, "Quote its exact words"),
@@ -121,11 +137,17 @@ def test_malformed_spec_gets_its_line_and_the_fix(read, right, wrong, line, fix)
     ("source", "message"),
     [
         ("x = 1\n", "No spec in"),
-        (SPEC.replace("@spec(", "@spec(case={}, "), r"\.py:4: .*unexpected keyword"),
+        (
+            SPEC.replace("@spec(", "@spec(case={}, "),
+            r"\.py:4: .*unexpected keyword.*keywords: cases",
+        ),
+        (SPEC.replace("@spec(", "@spec  # "), r"\.py:4: .*with brackets"),
+        (LAYER, r"\.py:\d+: .*Give the field a type"),
+        (LAYER.replace("(Layer)", ""), r"\.py:\d+: Subclass `Layer`"),
         (SPEC.encode("utf-16"), "saved as UTF-8"),
         (SPEC.encode("cp1252"), "saved as UTF-8"),
     ],
-    ids=["no spec", "bad keyword", "utf-16", "cp1252"],
+    ids=["no spec", "bad keyword", "no brackets", "untyped field", "no base", "utf-16", "cp1252"],
 )
 def test_unusable_file_is_named(read, source, message):
     with pytest.raises(UsageError, match=message):

@@ -179,7 +179,9 @@ class Trial:
             excess = np.where(np.isnan(errors), math.inf, errors / np.maximum(tolerance, 1e-300))
         index = np.unravel_index(excess.argmax(), excess.shape)
         place = f" at {[int(i) for i in index]}" if index else ""
-        detail = f"{place} is {float(actual[index]):.9g}, not {float(expected[index]):.9g}."
+        found, due = float(actual[index]), float(expected[index])
+        digits = 17 if f"{found:.9g}" == f"{due:.9g}" else 9
+        detail = f"{place} is {found:.{digits}g}, not {due:.{digits}g}."
         self.within(what, float(errors[index]), float(tolerance[index]), detail)
 
     @property

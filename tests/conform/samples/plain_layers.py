@@ -190,3 +190,7 @@ class Jitter(keras.Layer):
 
     def noise(self, x):
         return keras.random.normal(tf.shape(x), dtype=x.dtype, seed=self.generator)
+
+
+def softplus(x):
+    return tf.nn.softplus(x)

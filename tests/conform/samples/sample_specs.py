@@ -128,3 +128,18 @@ class Jitter(Layer):
 
     def call(self, inputs, noise):
         return inputs if noise is None else inputs + noise["jitter"]
+
+
+@spec(target="plain_layers:softplus")
+def softplus(x):
+    """A smooth ramp.
+
+    `y = log(1 + exp(x))`
+
+    Args:
+        x: `Float[batch depth]`.
+
+    Returns:
+        `Float[batch depth]`.
+    """
+    return np.logaddexp(0, x)

@@ -330,3 +330,46 @@ class TilesItsWeights(plain.Center):
     def call(self, inputs, training=False):
         rows = tf.reshape(inputs, [-1, self.average.shape[0]])
         return tf.reshape(super().call(rows, training), tf.shape(inputs))
+
+
+@caught_by("shapes", "Jitter", saying="Traced for")
+class NoiseOfStaticShape(plain.Jitter):
+    def noise(self, x):
+        return keras.random.normal(x.shape, dtype=x.dtype, seed=self.generator)
+
+
+@caught_by("precision", "Jitter", saying="In float64")
+class Float32Noise(plain.Jitter):
+    def noise(self, x):
+        return keras.random.normal(tf.shape(x), seed=self.generator)
+
+
+@caught_by("gradients", "Jitter", saying="The gradient")
+class DetachedInTraining(plain.Jitter):
+    def call(self, inputs, training=False):
+        return tf.stop_gradient(inputs + self.noise(inputs)) if training else inputs
+
+
+@caught_by("saving", "Center", saying="Include `super().get_config()`")
+class ConfigWithoutItsBase(plain.Center):
+    def get_config(self):
+        return {"momentum": self.momentum}
+
+
+@caught_by("litert", "RunningMean", saying="PyFunc")
+class ReadsItsMaskOnTheHost(plain.RunningMean):
+    def call(self, inputs, mask=None):
+        if mask is not None:
+            mask = tf.ensure_shape(tf.numpy_function(np.copy, [mask], tf.bool), mask.shape)
+        return super().call(inputs, mask)
+
+
+@caught_by("hard_inputs", "softplus", saying="The gradient")
+def softplus_with_two_kinks(x):
+    return tf.nn.relu(x) + tf.math.log1p(tf.exp(-tf.abs(x)))
+
+
+class CountsPadding(keras.Layer):
+    def call(self, inputs, mask=None):
+        real = 1 if mask is None else tf.cast(mask, inputs.dtype)[..., None]
+        return tf.reduce_mean(inputs * real, 1)

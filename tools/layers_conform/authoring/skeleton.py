@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from layers_conform.authoring.sync import docstring_literal
 from layers_conform.reading.spec import Spec
+from layers_specs._declare.kinds import parameter_names
 
 _BASES = {"layer": "keras.Layer", "loss": "keras.losses.Loss", "metric": "keras.metrics.Metric"}
 _KEYWORDS = ("name", "shape", "initializer", "trainable", "regularizer", "constraint")
@@ -65,6 +66,11 @@ def _layer_methods(spec: Spec) -> dict[str, list[str]]:
         name if name in spec.tensors and not spec.is_optional(name) else f"{name}=None"
         for name in spec.doc.call_arguments
     ]
+    reference_takes = parameter_names(spec.definition.call) if spec.has_reference else ()
+    if "training" not in spec.doc.call_arguments and (
+        spec.has_noise or "training" in reference_takes
+    ):
+        arguments.append("training=None")
     arguments.sort(key=lambda argument: "=" in argument)
     methods[f"call(self, {', '.join(arguments)})"] = [_UNWRITTEN]
     return methods

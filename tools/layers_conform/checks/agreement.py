@@ -187,8 +187,13 @@ def compare_gradients(
     noise: Noise,
     observed: Observed,
     cotangents: list[Array],
+    *,
+    if_smooth: bool = False,
 ) -> None:
-    """Compares each gradient's projection on random directions with the reference's slope."""
+    """Compares each gradient's projection on random directions with the reference's slope.
+
+    With `if_smooth`, one kink ends it: among many, those along a direction can cancel.
+    """
     slopes = []
     for key in case.keys("float", "weight"):
         trial.require(key in observed.gradients, f"{key} is not trainable.")
@@ -205,6 +210,9 @@ def compare_gradients(
                 if wanted.uncertainty <= 1e-3 * max(abs(wanted.value), 1.0):
                     slopes.append((key, way, step, float(np.sum(gradient * way)), wanted))
                     break
+            else:
+                if if_smooth:
+                    return
     # One scale for all, since a gradient that cancels to zero is still made of large terms.
     scale = max([abs(wanted.value) for *_, wanted in slopes] + [*map(largest, cotangents)])
     # Finite differences resolve no more than this, even in float64.

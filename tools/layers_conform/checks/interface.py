@@ -49,6 +49,19 @@ def signature(trial: Trial) -> None:
     trial.clause = spec.doc.formula
     required = [n for n, p in named.items() if n not in covered and p.default is p.empty]
     trial.require(not required, f"Arguments that the spec lacks need defaults: {required}.")
+    if trial.own and spec.kind == "layer":
+        _call_signature(trial)
+
+
+def _call_signature(trial: Trial) -> None:
+    """Other checks pass the first input by position, and users may pass it by name."""
+    call = getattr(trial.target.implementation, "call", None)
+    found = [*inspect.signature(call).parameters.values()][1:] if call else []
+    if found and found[0].kind is not found[0].VAR_POSITIONAL:
+        for name in [*trial.spec.tensors][:1]:
+            trial.clause = trial.spec.doc.call_arguments[name].clause
+            due = trial.target.arguments.get(name) or name
+            trial.require(found[0].name == due, f"`call` must name its first argument `{due}`.")
 
 
 def _default(parameter: inspect.Parameter) -> str:

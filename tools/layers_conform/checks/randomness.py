@@ -1,7 +1,5 @@
 """Checks of noise: its distribution, its freshness and its seeding."""
 
-import functools
-
 import numpy as np
 
 from layers_conform.cases.case import Case
@@ -9,6 +7,7 @@ from layers_conform.cases.distributions import widest_gap
 from layers_conform.cases.precision import FLOAT32, largest
 from layers_conform.cases.reference import evaluate, evaluate_checked, noise_method, some_noise
 from layers_conform.checks.agreement import compare_outputs, compare_samples
+from layers_conform.checks.unspecified_noise import unspecified_noise
 from layers_conform.errors import Unsuitable
 from layers_conform.running import modes
 from layers_conform.running.instance import Instance, Mode, to_numpy
@@ -36,9 +35,7 @@ def randomness(trial: Trial) -> None:
                     where=is_noisy,
                 )
     else:
-        for words, mode in {"": modes.eager, **modes.COMPILED}.items():
-            with trial.circumstance(words):
-                trial.for_cases(1, functools.partial(_trains, trial, mode=mode), rules=training)
+        unspecified_noise(trial)
     trial.for_cases(2, lambda case: _seeding(trial, case), rules=training, where=is_noisy)
     if spec.kind == "layer":
         trial.for_cases(2, lambda case: _quiet_by_default(trial, case), rules={"training": False})
@@ -80,17 +77,6 @@ def _noise_distribution(trial: Trial, case: Case, mode: Mode) -> None:
     slack = 16 * FLOAT32.roundoff * max(largest(v.astype(float)) for v in expected.values())
     gap = widest_gap(actual, expected, slack)
     trial.within(f"Over {_DRAWS} calls, {gap.what} is not the declared one.", gap.size, gap.bound)
-
-
-def _trains(trial: Trial, case: Case, mode: Mode) -> None:
-    """What can be asked of noise that no spec describes: that it is finite and fresh."""
-    run = mode(Instance(trial.target, case).build().load())
-    ones = [np.ones(output.shape) for output in run(case.inputs, None).outputs]
-    seen = [run(case.inputs, ones) for _ in range(_CALLS)]
-    arrays = [[*each.outputs, *each.gradients.values()] for each in seen]
-    finite = all(np.isfinite(array).all() for each in arrays for array in each)
-    trial.require(finite, "In training, an output or a gradient is not finite.")
-    trial.require(len({*map(_bytes, arrays)}) > 1, "Every call draws the same noise.")
 
 
 def _calls(trial: Trial, case: Case, seed: int | None) -> list[bytes]:

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from layers_conform.cases.case import Case
+from layers_conform.cases.drawing import MASK_KIND
 from layers_conform.cases.precision import FLOAT32, largest
 from layers_conform.cases.reference import evaluate_checked
 from layers_conform.checks.agreement import compare_outputs, random_cotangents
@@ -21,19 +22,20 @@ from layers_conform.checks.shapes import free_axes, symbolic_inputs
 from layers_conform.errors import CannotRun
 from layers_conform.running import modes
 from layers_conform.running.instance import Instance, Observed, to_numpy
-from layers_conform.targets import construct
+from layers_conform.targets import construct, takes_dtype
 from layers_conform.trial import Trial
 
 
 def saving(trial: Trial) -> None:
     if _takes_a_name(trial):
-        trial.for_cases(1, lambda case: _keeps_its_name(trial, case))
+        trial.for_cases(1, lambda case: _keeps_base_arguments(trial, case))
     with trial.circumstance("after `from_config`"):
         trial.for_cases(8, lambda case: _config(trial, case))
     if trial.spec.kind == "layer":
         trial.for_cases(2, lambda case: _keras_files(trial, case), rules=_unmasked(trial))
         with trial.circumstance("in a SavedModel"):
             trial.for_cases(1, lambda case: _saved_model(trial, case), rules=_serving(trial))
+            _with_a_mask(trial, lambda case: _saved_model(trial, case))
 
 
 def litert(trial: Trial) -> None:
@@ -42,6 +44,13 @@ def litert(trial: Trial) -> None:
     except ImportError:
         raise CannotRun("LiteRT is not installed: pip install ai-edge-litert") from None
     trial.for_cases(3, lambda case: _litert(trial, case, Interpreter), rules=_serving(trial))
+    _with_a_mask(trial, lambda case: _litert(trial, case, Interpreter))
+
+
+def _with_a_mask(trial: Trial, body: Callable[[Case], None]) -> None:
+    if trial.spec.mask:
+        rules = {"training": False, MASK_KIND: "padding"}
+        trial.for_cases(1, body, rules=rules, where=lambda case: case.mask is not None)
 
 
 def _unmasked(trial: Trial) -> dict[str, Any]:
@@ -87,10 +96,27 @@ def _takes_a_name(trial: Trial) -> bool:
     return any(p.name == "name" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def _keeps_its_name(trial: Trial, case: Case) -> None:
-    """Stored models and logs refer to an object by its name."""
-    named = construct(trial.target, {**case.options, "name": "given"})
-    trial.require(named.name == "given", f"With `name='given'`, its name is {named.name!r}.")
+def _keeps_base_arguments(trial: Trial, case: Case) -> None:
+    """Stored models and logs refer to an object by its name, and a frozen layer stays frozen."""
+    given: dict[str, Any] = {"name": "given"}
+    instance = Instance(trial.target, case)
+    original = construct(trial.target, case.options | given)
+    trial.require(original.name == "given", f"With `name='given'`, its name is {original.name!r}.")
+    if isinstance(original, keras.Layer):
+        given |= {"trainable": False}
+        if takes_dtype(trial.target):
+            given |= {"dtype": "float64"}
+            original = construct(trial.target, case.options | {"name": "given"}, "float64")
+        original.trainable = False
+    with _custom_objects(instance):
+        copy = keras.saving.deserialize_keras_object(_serialized(original))
+    for name, due in given.items():
+        found = getattr(copy, name)
+        trial.require(
+            found == due,
+            f"After `from_config`, `{name}` is {found!r}, not {due!r}. "
+            "Include `super().get_config()`, and pass `**kwargs` on.",
+        )
 
 
 def _config(trial: Trial, case: Case) -> None:
@@ -117,11 +143,22 @@ def _unnamed(stored: Any) -> Any:
     return {k: _unnamed(v) for k, v in stored.items() if k not in ("name", "shared_object_id")}
 
 
+class _Masked(keras.Layer):
+    """Makes its second input the Keras mask of its first."""
+
+    def call(self, inputs: list[Any]) -> Any:
+        return tf.identity(inputs[0])
+
+    def compute_mask(self, inputs: list[Any], previous_mask: Any) -> Any:
+        return inputs[1]
+
+
 def _model(trial: Trial, case: Case, *, unknown_sizes: bool = True) -> tuple[Instance, Any]:
     instance = Instance(trial.target, case)
     symbolic = symbolic_inputs(instance, free_axes(case) if unknown_sizes else set())
     inputs = {k: keras.Input(batch_shape=v.shape, dtype=v.dtype) for k, v in symbolic.items()}
-    outputs = instance.call(case.arguments(inputs))
+    masked = {key: _Masked()([inputs[key], inputs[m]]) for key, m in case.mask_keys().items()}
+    outputs = instance.call(case.arguments(inputs | masked))
     instance.adopt(instance.object)
     return instance, keras.Model(list(inputs.values()), outputs)
 

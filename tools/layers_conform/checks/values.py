@@ -17,11 +17,12 @@ from layers_conform.cases.precision import FLOAT32, Policy, largest
 from layers_conform.cases.reference import evaluate, evaluate_checked, evaluate_derived
 from layers_conform.checks.agreement import (
     agree,
+    compare_gradients,
     compare_outputs,
     random_cotangents,
     run_and_compare,
 )
-from layers_conform.errors import Unsuitable
+from layers_conform.errors import Unsuitable, Violation
 from layers_conform.running import modes
 from layers_conform.running.instance import Instance, Run, to_numpy
 from layers_conform.trial import Trial
@@ -37,6 +38,8 @@ _HARD_VALUES: dict[str, Callable[[Array], Array]] = {
     "constant rows": lambda x: np.broadcast_to(x[..., :1], x.shape) if x.ndim else x,
     "zeros": np.zeros_like,
 }
+# Where formulas that are written for stability change branch.
+_WITH_SLOPES = ("with zeros", "with a large scale")
 
 
 def _count(trial: Trial, deterministic: int) -> int:
@@ -143,9 +146,11 @@ def _compare_weight(trial: Trial, weight: Weight, variables: dict[str, keras.Var
 
 def hard_inputs(trial: Trial) -> None:
     def body(case: Case) -> None:
+        evaluate_checked(case)  # What is undefined even here must fail, not be passed over.
         for harder in (*_harder_values(case), *_harder_shapes(case)):
+            slopes = harder.note.startswith(_WITH_SLOPES)
             with contextlib.suppress(Unsuitable):
-                _agree_if_defined(trial, harder, FLOAT32)
+                _agree_if_defined(trial, harder, FLOAT32, slopes=slopes)
 
     trial.for_cases(_count(trial, 4), body)
     for quotation, hard in trial.spec.declared.hard.items():
@@ -179,11 +184,17 @@ def _harder_shapes(case: Case) -> Iterator[Case]:
 
 
 def _agree_if_defined(
-    trial: Trial, case: Case, policy: Policy, reused: tuple[Instance, Run] | None = None
+    trial: Trial,
+    case: Case,
+    policy: Policy,
+    reused: tuple[Instance, Run] | None = None,
+    *,
+    slopes: bool = False,
 ) -> None:
     """Compares values, and requires finite gradients, where the dtype can hold the result.
 
-    `reused` is set up for a case that differs only in its inputs' values.
+    `reused` is set up for a case that differs only in its inputs' values. With `slopes`, the
+    gradients must be right too, if the reference is smooth there.
     """
     trial.case = case = policy.rounded(case)
     if case.spec.self_referential:  # An overflow to infinity may be right, but NaN is not.
@@ -202,9 +213,13 @@ def _agree_if_defined(
         run = modes.eager(instance)
     run_and_compare(trial, instance, run, expected)
     if case.spec.differentiable and policy is FLOAT32:
-        gradients = run(case.inputs, random_cotangents(case, expected, policy)).gradients
-        for key, gradient in gradients.items():
+        cotangents = random_cotangents(case, expected, policy)
+        instance.restore_state()
+        observed = run(case.inputs, cotangents)
+        for key, gradient in observed.gradients.items():
             trial.require(np.isfinite(gradient).all(), f"The gradient for {key} is not finite.")
+        if slopes and not (case.spec.has_noise and case.training):
+            compare_gradients(trial, case, policy, None, observed, cotangents, if_smooth=True)
 
 
 def _keeps_promise(trial: Trial, case: Case, hard: Hard) -> None:
@@ -222,13 +237,12 @@ def _keeps_promise(trial: Trial, case: Case, hard: Hard) -> None:
 
 
 def precision(trial: Trial) -> None:
-    trial.require(
-        trial.spec.reference_roundoff < FLOAT32.roundoff,
-        "In float64 it fails, or loses digits as if it computed in float32.",
-    )
+    if trial.spec.reference_roundoff >= FLOAT32.roundoff:
+        raise Violation("In float64 it fails, or loses digits as if it computed in float32.")
     for policy in (policies.FLOAT64, policies.MIXED_FLOAT16, policies.MIXED_BFLOAT16):
 
         def body(case: Case, policy: Policy = policy) -> None:
+            evaluate_checked(case)
             trial.case = rounded = policy.rounded(case)
             expected = evaluate_derived(rounded)
             if max(map(largest, expected.outputs)) > policy.largest / 64:

@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import importlib
 import importlib.util
+import inspect
 import pkgutil
 import sys
 import traceback
@@ -12,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import layers_specs
 from layers_conform.errors import Clause, SpecError, UsageError, suggest
 from layers_conform.reading.spec import Spec, read_spec
 
@@ -76,8 +78,15 @@ def import_module(location: str) -> ModuleType:
         own = [frame for frame in frames if frame.name == "<module>"]
         prefix = f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
         raise UsageError(
-            f"{prefix}Cannot import {location}: {type(error).__name__}: {error}"
+            f"{prefix}Cannot import {location}: {type(error).__name__}: {error}{_fix_for(error)}"
         ) from None
+
+
+def _fix_for(error: Exception) -> str:
+    if not (isinstance(error, TypeError) and str(error).startswith("spec()")):
+        return ""
+    keywords = ", ".join(inspect.signature(layers_specs.spec).parameters)
+    return f". Write `@spec(...)`, with brackets and only these keywords: {keywords}."
 
 
 def _import_path(path: Path) -> ModuleType:

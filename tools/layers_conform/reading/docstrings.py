@@ -94,6 +94,9 @@ def read_docstring(definition: Any) -> Docstring:
     def entries(title: str) -> list[Entry]:
         return list(_entries(title, sections[title])) if title in sections else []
 
+    examples = parse_examples(whole)
+    if "Examples" in sections and not examples:
+        raise SpecError(sections["Examples"], "Open each statement of 'Examples:' with '>>> '.")
     return Docstring(
         whole=whole,
         formula=_formula(whole),
@@ -101,7 +104,7 @@ def read_docstring(definition: Any) -> Docstring:
         call_arguments={entry.name: entry for entry in entries("Call arguments")},
         returns=_entry("", sections["Returns"]) if "Returns" in sections else None,
         raises=entries("Raises"),
-        examples=parse_examples(whole),
+        examples=examples,
         methods=dict(_methods(sections["Methods"])) if "Methods" in sections else {},
     )
 

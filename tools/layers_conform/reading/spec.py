@@ -164,6 +164,8 @@ def _check_types(spec: Spec) -> None:
         given = getattr(declared, argument)
         if not isinstance(given, Mapping) or not all(isinstance(v, kind) for v in given.values()):
             raise SpecError(where, f"Write `{argument}` as {example}, not {given!r}.")
+    if isinstance(declared.target, str) and ":" not in declared.target:
+        raise SpecError(where, f"Write `target` as 'module:name', not {declared.target!r}.")
     for name, rule in declared.cases.items():
         if isinstance(rule, list | set | range) and name not in spec.tensors:
             raise SpecError(
@@ -178,19 +180,20 @@ def _check_types(spec: Spec) -> None:
 
 def _check_arguments(spec: Spec) -> None:
     doc = spec.doc
-    for name, entry in doc.args.items():
-        if name.lstrip("*") not in spec.parameters:
-            raise SpecError(
-                entry.clause,
-                f"`{name}` is not an argument of {spec.name}. {suggest(name, spec.parameters)}",
-            )
-    for name in spec.parameters:
-        if name not in (documented.lstrip("*") for documented in doc.args):
-            raise SpecError(doc.whole, f"Describe `{name}` under 'Args:'.")
-    if spec.kind == "function" and inspect.isclass(spec.definition) and not spec.declared.utility:
+    is_class = inspect.isclass(spec.definition) and not spec.declared.utility
+    if is_class and spec.kind == "function":
         raise SpecError(
             doc.whole, "Subclass `Layer`, `Loss` or `Metric`, or declare `utility=True`."
         )
+    for name, entry in doc.args.items():
+        if name.lstrip("*") not in spec.parameters:
+            fix = suggest(name, spec.parameters) if spec.parameters else "Add it."
+            if is_class and name in vars(spec.definition):
+                fix = f"Give the field a type, as in `{name}: float = 1.0`."
+            raise SpecError(entry.clause, f"`{name}` is not an argument of {spec.name}. {fix}")
+    for name in spec.parameters:
+        if name not in (documented.lstrip("*") for documented in doc.args):
+            raise SpecError(doc.whole, f"Describe `{name}` under 'Args:'.")
     if spec.kind == "function" or spec.declared.utility:
         return
     if not spec.has_reference and not spec.declared.laws:

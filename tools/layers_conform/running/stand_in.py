@@ -106,10 +106,14 @@ def stand_in_spec(target: Adapter, inputs: str | None, arguments: str | None) ->
     reason = "finite differences need a target that computes in float64."
     declare = spec(cases=cases, exceptions={} if is_exact else {"second_order": reason})
     declared = declare(definition)
-    takes_mask = plain.is_layer and plain.built(sample).supports_masking
+    takes_mask = plain.is_layer and _takes_a_mask(plain.built(sample))
     doc = _docstring(implementation, pattern, plain(sample).outputs, takes_mask)
     roundoff = float(np.finfo(np.float64 if is_exact else np.float32).eps)
     return Spec(name, declared, declared.__declaration__, doc, True, roundoff)
+
+
+def _takes_a_mask(layer: Any) -> bool:
+    return layer.supports_masking or "mask" in inspect.signature(layer.call).parameters
 
 
 def _parse_arguments(text: str) -> dict[str, Any]:
@@ -149,7 +153,8 @@ def _working_inputs(name: str, oracle: _Oracle, given: str | None) -> tuple[Patt
             return pattern, sample
     raise UsageError(
         f"{name} does not run on {given or _USUAL_INPUTS[0]}: {failures[0]}\nDescribe its input "
-        "and its arguments, as in --inputs='Float[batch height width 3]' --arguments='filters=4'."
+        "and its arguments, as in --inputs='Float[batch height width 3]' --arguments='filters=4'. "
+        "A target with several tensor arguments needs a spec."
     )
 
 
@@ -245,9 +250,7 @@ def _docstring(implementation: Any, inputs: Pattern, outputs: Any, takes_mask: b
     entries = {"inputs": Entry("inputs", where, inputs)}
     positions = inputs.elements[0].dimensions[:-1]
     if takes_mask and len(positions) > 1:
-        padding = dataclasses.replace(
-            where, text="It supports masking, so padding changes nothing."
-        )
+        padding = dataclasses.replace(where, text="It takes a mask, so padding changes nothing.")
         entries["mask"] = Entry("mask", padding, Pattern((TensorPattern("Bool", positions),)))
     kinds = [
         "Float[...]" if o.dtype.kind == "f" else "Num[...]" for o in keras.tree.flatten(outputs)
