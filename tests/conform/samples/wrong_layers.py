@@ -373,3 +373,9 @@ class CountsPadding(keras.Layer):
     def call(self, inputs, mask=None):
         real = 1 if mask is None else tf.cast(mask, inputs.dtype)[..., None]
         return tf.reduce_mean(inputs * real, 1)
+
+
+@caught_by("large_inputs", "LayerNorm", saying="The output")
+class SumsOneBlockOfFeatures(plain.LayerNorm):
+    def real(self, x, mask):
+        return super().real(x, mask) * tf.cast(tf.range(x.shape[-1]) < 256, x.dtype)

@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from layers_conform.cases.case import Case
+from layers_conform.cases.drawing import resized, size_of
 from layers_conform.cases.precision import FLOAT32, FLOAT64, Policy, largest
-from layers_conform.cases.reference import Expected, evaluate, evaluate_checked
+from layers_conform.cases.reference import Expected, evaluate, evaluate_checked, evaluate_derived
 from layers_conform.checks.agreement import compare_gradients, random_cotangents, run_and_compare
 from layers_conform.checks.shapes import symbolic_inputs, traced_once
 from layers_conform.errors import Unsuitable
@@ -19,6 +20,7 @@ from layers_specs import Array
 
 _ELEMENTS = 1_200_000
 _MOST_EXAMPLES = 400_000
+_DEPTH = 768
 # The small case has been held to its conditioning. This allows for another order of operations.
 _RELATIVE_TOLERANCE = 1e-3
 _RELATIVE_TOLERANCE_OF_SUMS = 1e-2
@@ -29,9 +31,29 @@ def large_inputs(trial: Trial) -> None:
         return not (case.spec.has_noise and case.training) and len(case.first_axes) > 1
 
     trial.for_cases(2, lambda case: _large_batch(trial, case, FLOAT32), where=plain)
+    trial.for_cases(1, lambda case: _deep_batch(trial, case), where=plain)
     if trial.spec.reference_roundoff < FLOAT32.roundoff:
         with trial.circumstance("in float64"):
-            trial.for_cases(1, lambda case: _large_batch(trial, case, FLOAT64), where=plain)
+            trial.for_cases(
+                1, lambda case: _large_batch(trial, case, FLOAT64, eager_only=True), where=plain
+            )
+
+
+def _deep_batch(trial: Trial, case: Case) -> None:
+    """A batch with as many features as models have, if it keeps its shape and has few weights."""
+    depth = case.first_axes[-1]
+    keeps_shape = evaluate_checked(case).outputs[0].shape == case.input_shape
+    if depth is None or not keeps_shape or not (size := size_of(case, depth)):
+        raise Unsuitable
+    try:
+        deep = resized(case, {depth: _DEPTH // size * size}, f"with about {_DEPTH} features")
+    except (ValueError, IndexError):
+        raise Unsuitable from None
+    if sum(weight.size for weight in deep.weights.values()) > 4 * _DEPTH:
+        raise Unsuitable
+    evaluate_derived(deep)
+    trial.case = deep = FLOAT32.rounded(deep)
+    _large_batch(trial, deep, FLOAT32, eager_only=True)
 
 
 def _batched_keys(case: Case) -> list[str]:
@@ -56,7 +78,7 @@ def _require_independent_examples(case: Case, expected: Expected, size: int) -> 
             raise Unsuitable
 
 
-def _large_batch(trial: Trial, case: Case, policy: Policy) -> None:
+def _large_batch(trial: Trial, case: Case, policy: Policy, *, eager_only: bool = False) -> None:
     batch, expected = case.first_axes[0], evaluate_checked(case)
     if batch is None or (size := len(case.values[_batched_keys(case)[0]])) < 2:
         raise Unsuitable
@@ -85,7 +107,7 @@ def _large_batch(trial: Trial, case: Case, policy: Policy) -> None:
         "under XLA": modes.xla(instance),
     }
     trial.case = large = _repeated(case, picks)
-    for words, run in [*runs.items()][: None if policy is FLOAT32 else 1]:
+    for words, run in [*runs.items()][: 1 if eager_only else None]:
         instance.restore_state()
         with trial.circumstance(words):
             try:

@@ -42,7 +42,8 @@ def replicas(trial: Trial) -> None:
     in_training = spec.kind == "layer" and "training" not in spec.declared.cases
     training = {"training": True} if in_training else {}
     if spec.kind in ("loss", "metric"):
-        trial.for_cases(2, lambda case: _scores(trial, strategy, case))
+        count = 8 if spec.kind == "loss" else 2  # Each reduction shares differently.
+        trial.for_cases(count, lambda case: _scores(trial, strategy, case))
     elif not spec.declared.random:
         trial.for_cases(2, lambda case: _results(trial, strategy, case), rules=training)
     if spec.is_random:

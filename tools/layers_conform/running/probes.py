@@ -177,7 +177,8 @@ class ArgumentsBlock(Block):
         return {
             "picked": tf.gather(outputs, extras["order"], axis=1),
             "ragged": tf.RaggedTensor.from_row_lengths(tf.sin(outputs), [1, 0, 2]),
-            "unused, with an infinite slope": tf.sqrt(outputs - outputs),
+            # Not `tf.sqrt`, whose gradient is 0 wherever the incoming one is.
+            "unused, with an infinite slope": (outputs - outputs) ** 0.5,
             "passed through": scale,
             "weight": self.kernel,
             "complex": tf.complex(outputs, scale),
