@@ -55,6 +55,7 @@ test-ray: $(VENV)
 check-tpu: $(VENV)
 	$(BIN)/python $(INSTALL) $(PINNED) --editable '.[tpu-check]'
 	$(OFFLINE) $(BIN)/layers-conform --checks=tpu $(FLAGS)
+	CI=true $(BIN)/pytest -m tpu
 
 check-gpu: $(VENV)
 	$(BIN)/python $(INSTALL) $(PINNED) --editable '.[gpu-check]'

@@ -16,6 +16,7 @@ from layers_conform.compilers.process import compiler
     [lambda: layer_norm.case((32, 256, 768)), lambda: logistic_loss.case((8, 32, 32, 3), "t2t")],
     ids=["layer norm", "logistic loss"],
 )
+@pytest.mark.tpu
 def test_a_tpu_accesses_no_more_bytes_than_for_the_peer(make, require):
     require(importlib.util.find_spec("libtpu"), "pip install '.[tpu-check]'")
     peer, ours = compiled.traffic(compiler("tpu"), make(), "float32")

@@ -31,6 +31,7 @@ def compile_for_a_tpu(target, **request):
     return session.run(*task)
 
 
+@pytest.mark.tpu
 def test_a_users_layer_gets_its_memory_and_flops(tpu, command, tmp_path):
     flags = "--target=keras.layers:Dense", "--arguments=units=512", "--inputs=Float[64 256]"
     run = command("--checks=tpu", *flags, "--json=report.json")
@@ -65,17 +66,20 @@ def counts_to_a_value(x):
         (counts_to_a_value, "must be a compile-time constant"),
     ],
 )
+@pytest.mark.tpu
 def test_a_host_op_or_a_shape_that_depends_on_the_data_fails(tpu, function, saying):
     result = compile_for_a_tpu(function)
     assert result.status == "failed" and saying in result.message
 
 
+@pytest.mark.tpu
 def test_the_compiler_itself_can_refuse(tpu):
     too_large = tf.TensorSpec([2**16, 2**17])  # A shape alone: nothing here holds its 32 GiB.
     with pytest.raises(Violation, match=r"TPU v5e compiler refuses it.*RESOURCE_EXHAUSTED"):
         tpu.compile(hlo.for_device("TPU", tf.sin, too_large))
 
 
+@pytest.mark.tpu
 def test_a_compilation_has_a_time_limit_and_the_next_one_works(tpu):
     program = hlo.for_device("TPU", tf.sin, tf.zeros(8))
     with pytest.raises(Violation, match="did not finish in"):
@@ -83,6 +87,7 @@ def test_a_compilation_has_a_time_limit_and_the_next_one_works(tpu):
     assert tpu.compile(program).memory_bytes > 0
 
 
+@pytest.mark.tpu
 def test_the_compiler_has_no_network(tpu, require):
     tpu.compile(hlo.for_device("TPU", tf.sin, tf.zeros(8)))
     require(tpu.is_isolated, "a Linux that allows network namespaces")
@@ -128,6 +133,7 @@ def test_a_missing_device_is_an_error(judge):
 
 
 @pytest.mark.parametrize("shape", [[5, 5], [2, 5, 5]])
+@pytest.mark.tpu
 def test_a_sparse_support_compiles_for_a_fixed_number_of_edges(tpu, shape):
     layer = ll.DiffusionConv(4)
     layer.build([(2, 5, 3), shape])
@@ -142,6 +148,7 @@ def test_a_sparse_support_compiles_for_a_fixed_number_of_edges(tpu, shape):
     assert tpu.compile(hlo.for_device("TPU", step, tf.TensorSpec([2, 5, 3]), *edges)).flops > 0
 
 
+@pytest.mark.tpu
 def test_noise_takes_a_tpu_about_its_own_size(tpu):
     def noise(seed):
         return tf.random.stateless_uniform([1024, 1024], seed)
