@@ -56,7 +56,8 @@ def test_check_catches_what_comparing_values_misses(judge, check):
 )
 def test_faults_that_hide_behind_right_values_are_caught(judge, monkeypatch, part, fault, saying):
     monkeypatch.setattr(f"layers_lib.{part}", fault)
-    monkeypatch.setattr("layers_conform.checks.laws._COMPILERS", {})  # Only to save time.
+    only_eager = {"in eager mode": lambda step: step}  # To save time.
+    monkeypatch.setattr("layers_conform.checks.laws._COMPILERS", only_eager)
     assert saying in judge("recompute_grad", "laws").message
 
 
