@@ -57,11 +57,11 @@ def _call_signature(trial: Trial) -> None:
     """Other checks pass the first input by position, and users may pass it by name."""
     call = getattr(trial.target.implementation, "call", None)
     found = [*inspect.signature(call).parameters.values()][1:] if call else []
-    if found and found[0].kind is not found[0].VAR_POSITIONAL:
-        for name in [*trial.spec.tensors][:1]:
-            trial.clause = trial.spec.doc.call_arguments[name].clause
-            due = trial.target.arguments.get(name) or name
-            trial.require(found[0].name == due, f"`call` must name its first argument `{due}`.")
+    name = next(iter(trial.spec.tensors), None)
+    if name and found and found[0].kind is not found[0].VAR_POSITIONAL:
+        trial.clause = trial.spec.doc.call_arguments[name].clause
+        due = trial.target.arguments.get(name) or name
+        trial.require(found[0].name == due, f"`call` must name its first argument `{due}`.")
 
 
 def _default(parameter: inspect.Parameter) -> str:
