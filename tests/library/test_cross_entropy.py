@@ -139,3 +139,9 @@ def test_still_tied_after_saving(tmp_path):
     assert loaded.get_layer("head").embedding is loaded.get_layer("embedding")
     assert len(loaded.weights) == len(model.weights) == 3
     np.testing.assert_array_equal(loaded([TOKENS, LABELS]), model([TOKENS, LABELS]))
+
+
+def test_a_mask_that_broadcasts_counts_every_position():
+    head = ll.CrossEntropyHead(7)
+    losses = head(np.random.normal(size=(2, 5, 4)), np.ones((2, 5)), np.array([[True], [False]]))
+    np.testing.assert_allclose(head.losses[0], np.mean(losses[0]), rtol=1e-6)

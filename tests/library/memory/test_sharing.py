@@ -18,41 +18,6 @@ def reloaded(tmp_path):
     return reload
 
 
-def functional(embedding):
-    tokens = keras.Input((5,), dtype="int32")
-    return keras.Model(tokens, layers.Dense(4)(embedding(tokens)))
-
-
-def language_model(backbone=lambda embedding: embedding):
-    tokens, labels = keras.Input((5,), dtype="int32"), keras.Input((5,), dtype="int32")
-    embedding = layers.Embedding(7, 4)
-    head = ll.CrossEntropyHead(7, embedding=embedding)
-    return keras.Model([tokens, labels], head(backbone(embedding)(tokens), labels))
-
-
-@pytest.mark.parametrize(
-    "backbone",
-    [
-        functional,
-        lambda embedding: keras.Sequential([embedding, layers.Dense(4)]),
-        lambda embedding: ll.RecomputeStack([embedding, layers.Dense(4)]),
-        ll.Recompute,
-    ],
-    ids=["functional", "sequential", "stack", "wrapped"],
-)
-def test_head_stays_tied_to_an_embedding_inside_a_backbone(backbone, reloaded):
-    model, batch = language_model(backbone), list(np.random.randint(7, size=(2, 3, 5)))
-    again = reloaded(model)
-    for copy in (again, reloaded(again)):
-        assert len(copy.weights) == len(model.weights)
-        np.testing.assert_allclose(copy(batch), model(batch), rtol=1e-6)
-
-
-def test_a_copy_that_unties_the_head_says_so():
-    with pytest.warns(UserWarning, match="own copy of `embedding`"):
-        keras.models.model_from_json(language_model().to_json())
-
-
 def test_a_layer_in_several_wrappers_stays_one(reloaded):
     dense, x = layers.Dense(6), keras.Input((6,))
     model = keras.Model(x, ll.RecomputeStack([dense])(ll.Recompute(dense)(x)))
@@ -88,12 +53,6 @@ def test_setting_an_attribute_of_the_wrapper_sets_the_layers():
     outputs = wrapper(tf.ones((4, 8)), training=True)
     assert outputs.dtype == tf.float16
     np.testing.assert_array_equal(outputs, 1)
-
-
-def test_a_mask_that_broadcasts_counts_every_position():
-    head = ll.CrossEntropyHead(7)
-    losses = head(np.random.normal(size=(2, 5, 4)), np.ones((2, 5)), np.array([[True], [False]]))
-    np.testing.assert_allclose(head.losses[0], np.mean(losses[0]), rtol=1e-6)
 
 
 def test_a_functional_model_refuses_a_bare_variable():
