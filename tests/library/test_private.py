@@ -3,7 +3,7 @@
 After an upgrade, a failure here says which assumption broke.
 """
 
-import ast
+import inspect
 import weakref
 from pathlib import Path
 
@@ -29,8 +29,7 @@ class Running(keras.Layer):
 
 
 def test_every_name_is_pinned_here():
-    definitions = ast.parse(Path(_private.__file__).read_text()).body
-    names = {d.name for d in definitions if isinstance(d, ast.FunctionDef | ast.ClassDef)}
+    names = [name for name, value in vars(_private).items() if not inspect.ismodule(value)]
     source = Path(__file__).read_text()
     assert [n for n in names if n[0] != "_" and f"_private.{n}" not in source] == []
 

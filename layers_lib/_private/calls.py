@@ -1,0 +1,101 @@
+"""The state of a Keras call in progress."""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from layers_lib._private.lookup import Module, attribute
+
+common = Module("keras.src.backend.common")
+global_state = Module("keras.src.backend.common.global_state")
+symbolic_scope = Module("keras.src.backend.common.symbolic_scope")
+variables = Module("keras.src.backend.common.variables")
+
+
+def in_symbolic_scope() -> bool:
+    """Whether Keras is only inferring shapes."""
+    return bool(symbolic_scope.in_symbolic_scope())
+
+
+def in_build() -> bool:
+    """Whether the running code is a layer's `build`."""
+    scopes = global_state.get_global_attribute("name_scope_stack")
+    return bool(scopes) and not getattr(scopes[-1].caller, "built", True)
+
+
+@contextlib.contextmanager
+def _keras_globals(**values: Any) -> Iterator[None]:
+    before = {name: global_state.get_global_attribute(name) for name in values}
+    try:
+        for name, value in values.items():
+            global_state.set_global_attribute(name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            global_state.set_global_attribute(name, value)
+
+
+class CallContext:
+    """What a layer called now would inherit: `training` and its like, and the autocast dtype."""
+
+    def __init__(self) -> None:
+        self._call = global_state.get_global_attribute("current_call_ctx")
+        self._values = copy.copy(self._call)
+        self._autocast = global_state.get_global_attribute("autocast_scope")
+
+    def rewind(self) -> None:
+        """Undoes what layers have written to the live context since."""
+        if self._call is not None:
+            self._call.__dict__ = dict(vars(self._values))
+
+    def restored(self) -> contextlib.AbstractContextManager[None]:
+        """Puts a copy of this context in force."""
+        call = copy.copy(self._values)
+        return _keras_globals(current_call_ctx=call, autocast_scope=self._autocast)
+
+
+def autocast_to(dtype: str | None) -> Any:
+    """Returns a context in which weights are read in `dtype`, or with `None` in their own."""
+    return common.AutocastScope(dtype)
+
+
+def initialize_new_variables() -> bool:
+    """Gives values to variables made in a stateless scope. Returns whether there were any."""
+    pending = bool(global_state.get_global_attribute("uninitialized_variables"))
+    with _keras_globals(stateless_scope=None, autocast_scope=None):
+        variables.initialize_all_variables()
+    return pending
+
+
+def backing_variable(variable: Any) -> Any:
+    """Returns the `tf.Variable` behind a Keras variable, whatever scopes are open."""
+    return attribute(variable, "_value")
+
+
+def write_through(scope: Any, variable: Any, value: Any) -> None:
+    """Assigns `variable` as if `scope`, which may be `None`, were the innermost one."""
+    with _keras_globals(stateless_scope=scope):
+        variable.assign(value)
+
+
+def layer_adding_loss() -> Any:
+    """In a scope's `add_loss`, returns the layer that called it, which Keras does not pass."""
+    return sys._getframe(2).f_locals["self"]
+
+
+def forget_loss(layer: Any, loss: Any) -> None:
+    """Drops the `id` by which `layer` knows a loss in stateless scopes; Python may reuse it."""
+    attribute(layer, "_loss_ids").discard(id(loss))
+
+
+@contextlib.contextmanager
+def losses_kept(layers: Iterable[Any]) -> Iterator[None]:
+    """Keeps the losses of `layers`, which Keras clears at each outermost call."""
+    before = [(layer, list(attribute(layer, "_losses"))) for layer in layers]
+    try:
+        yield
+    finally:
+        for layer, losses in before:
+            attribute(layer, "_losses")[:] = losses
