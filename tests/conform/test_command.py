@@ -8,6 +8,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from layers_conform import cli, commands, workers
+from layers_conform.errors import UsageError
+from layers_conform.session import Request
+
 DOUBLING = '''
 @spec(target="trouble:{name}_implemented", exceptions={exceptions})
 def {name}(x):
@@ -74,7 +78,9 @@ def test_the_run_outlives_crashes_and_reports_them(command, trouble, tmp_path):
         "right": "passed",
     }
     assert "ended with code" in results["aborts"]["message"]
+    assert results["hangs"]["message"].startswith("Timed out")
     assert "--timeout=15" in results["hangs"]["message"]
+    assert report["profile"] == "full"
     assert "Not yet." in results["excused"]["message"] and "Not yet." in run.stdout
     assert report["seed"] == 7 and report["versions"]["keras"].startswith("3.")
     junit = ElementTree.parse(tmp_path / "out/r.xml")
@@ -92,6 +98,34 @@ def test_the_run_outlives_crashes_and_reports_them(command, trouble, tmp_path):
         results["wrong"]["case"],
         results["wrong"]["error"],
     )
+
+
+def test_a_hang_at_start_up_is_a_timeout(tmp_path, monkeypatch):
+    (tmp_path / "stuck.py").write_text("import time; time.sleep(600)")
+    monkeypatch.setattr(workers, "_SECONDS_TO_START", 0)
+    request = Request(spec_path=str(tmp_path / "stuck.py"), timeout=1)
+    with pytest.raises(UsageError, match=r"Timed out.*--timeout=1 s"):
+        list(workers.Workers(request, jobs=1).results())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "profile"),
+    [
+        ([], "quick"),
+        (["--target=a:b"], "full"),
+        (["--spec_path=a.py"], "full"),
+        (["--target=a:b", "--profile=quick"], "quick"),
+    ],
+)
+def test_ones_own_code_gets_the_full_profile(monkeypatch, capsys, arguments, profile):
+    def stop(request, jobs):
+        raise UsageError(request.profile)
+
+    monkeypatch.setattr(commands, "Workers", stop)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    cli.FLAGS.unparse_flags()
+    cli.main(["layers-conform", *arguments])
+    assert capsys.readouterr().err == f"layers-conform: {profile}\n"
 
 
 def test_a_run_in_which_nothing_passed_is_an_error(command, trouble):

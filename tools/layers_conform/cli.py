@@ -12,23 +12,35 @@ from typing import NoReturn
 
 from absl import flags
 
+from layers_conform.results import DEFAULT_DEVICE, DEFAULT_TIMEOUT
+
 # Not absl's global set: a target may define flags of the same names.
 FLAGS = flags.FlagValues()
 
 flags.DEFINE_list("spec", [], "Specs to check, as names or globs. Default: all.", FLAGS)
 flags.DEFINE_list("checks", [], "Checks to run, as names or globs. Default: the profile's.", FLAGS)
-flags.DEFINE_enum("profile", "quick", ["quick", "full"], "How much to check.", FLAGS)
+flags.DEFINE_enum(
+    "profile",
+    None,
+    ["quick", "full"],
+    "How much to check. Default: full with --target or --spec_path, else quick.",
+    FLAGS,
+)
 flags.DEFINE_string("target", None, "What to judge: module:name or file.py:name.", FLAGS)
 flags.DEFINE_string("spec_path", None, "A file or package of your own specs.", FLAGS)
 flags.DEFINE_string("inputs", None, "With no spec, the input: 'Float[batch time 4]'.", FLAGS)
 flags.DEFINE_string("arguments", None, "With no spec, the target's arguments: 'units=4'.", FLAGS)
 flags.DEFINE_integer("seed", 0, "Seeds every case.", flag_values=FLAGS)
-flags.DEFINE_string("device", "CPU:0", "Where the numerical checks run, such as GPU:0.", FLAGS)
+flags.DEFINE_string(
+    "device", DEFAULT_DEVICE, "Where the numerical checks run, such as GPU:0.", FLAGS
+)
 flags.DEFINE_string("json", None, "Also write the results to this JSON file.", FLAGS)
 flags.DEFINE_string("junit", None, "Also write the results to this JUnit XML file.", FLAGS)
 flags.DEFINE_string("html", None, "Also write the results to this web page.", FLAGS)
 flags.DEFINE_integer("jobs", min(os.cpu_count() or 1, 4), "Processes.", 1, flag_values=FLAGS)
-flags.DEFINE_float("timeout", 600, "Seconds after which one check fails.", 1, flag_values=FLAGS)
+flags.DEFINE_float(
+    "timeout", DEFAULT_TIMEOUT, "Seconds after which one check fails.", 1, flag_values=FLAGS
+)
 flags.DEFINE_bool("check", False, "With sync: write nothing, and fail on a difference.", FLAGS)
 flags.DEFINE_bool("help", False, "Show this help.", FLAGS, short_name="h")
 

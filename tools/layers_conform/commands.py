@@ -71,11 +71,12 @@ def _judge(flags: Any) -> int:
         spec_path=flags.spec_path,
         inputs=flags.inputs,
         arguments=flags.arguments,
-        profile=flags.profile,
+        profile=flags.profile or ("full" if flags.target or flags.spec_path else "quick"),
         seed=flags.seed,
         device=flags.device,
+        timeout=flags.timeout,
     )
-    start, workers = time.monotonic(), Workers(request, flags.jobs, flags.timeout)
+    start, workers = time.monotonic(), Workers(request, flags.jobs)
     results: list[Result] = []
     for result in workers.results():
         results.append(result)
@@ -83,7 +84,7 @@ def _judge(flags: Any) -> int:
     results.sort(key=lambda result: workers.plan.index((result.spec, result.check)))
     checks = [check for check in CHECKS if any(result.check == check for result in results)]
     report = Report(
-        results, checks, flags.seed, flags.profile, time.monotonic() - start, flags.device
+        results, checks, flags.seed, request.profile, time.monotonic() - start, flags.device
     )
     print(f"\n{terminal.render(report)}", flush=True)
     for name, path in paths.items():

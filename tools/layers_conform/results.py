@@ -7,6 +7,7 @@ from layers_conform.errors import Clause
 
 Status = Literal["passed", "failed", "skipped"]
 DEFAULT_DEVICE = "CPU:0"
+DEFAULT_TIMEOUT = 600.0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ from layers_conform.checks import CHECKS
 from layers_conform.errors import CannotRun, SpecError, UsageError, Violation, suggest
 from layers_conform.reading.catalogue import load_specs, select
 from layers_conform.reading.spec import Spec
-from layers_conform.results import DEFAULT_DEVICE, Result
-from layers_conform.targets import Adapter, own_target, resolve, rules_for
+from layers_conform.results import DEFAULT_DEVICE, DEFAULT_TIMEOUT, Result
+from layers_conform.targets import Adapter, check_adapter, own_target, resolve
 from layers_conform.trial import Trial, describe_error
 
 PROFILES = ("quick", "full")
@@ -31,6 +31,7 @@ class Request:
     profile: str = "quick"
     seed: int = 0
     device: str = DEFAULT_DEVICE
+    timeout: float = DEFAULT_TIMEOUT
 
     @property
     def has_no_spec(self) -> bool:
@@ -47,6 +48,7 @@ class Request:
             "spec": None if self.has_no_spec else spec,
             "checks": check,
             "device": None if self.device == DEFAULT_DEVICE else self.device,
+            "timeout": None if self.timeout == DEFAULT_TIMEOUT else f"{self.timeout:g}",
         }
         given = [f"--{name}={shlex.quote(str(v))}" for name, v in flags.items() if v is not None]
         return " ".join(["layers-conform", *given])
@@ -85,7 +87,7 @@ class Session:
         if request.has_no_spec:
             from layers_conform.running.stand_in import stand_in_spec
 
-            _start_tensorflow()
+            start_tensorflow()
             spec = stand_in_spec(resolve(request.target), request.inputs, request.arguments)
             return {spec.name: spec}
         if request.inputs or request.arguments:
@@ -106,7 +108,7 @@ class Session:
 
     def import_targets(self) -> None:
         """Starts TensorFlow and imports the implementations."""
-        _start_tensorflow()
+        start_tensorflow()
         from layers_conform.running.environment import existing_device
 
         self._device = existing_device(self.request.device)
@@ -114,7 +116,7 @@ class Session:
             if name not in self._targets:
                 given = self.request.target
                 self._targets[name] = resolve(own_target(spec) if given is None else given)
-                rules_for(spec, self._targets[name])
+                check_adapter(spec, self._targets[name])
 
     def run(self, name: str, check: str) -> Result:
         """Runs one check. Whatever the target does, the outcome is a result."""
@@ -136,6 +138,7 @@ class Session:
             thorough=thorough,
             own=own,
             shrink=self._shrink,
+            timeout=request.timeout,
         )
         function, start = CHECKS[check].load(), time.perf_counter()
         outcome: dict[str, Any]
@@ -169,7 +172,7 @@ def _try_rules(spec: Spec) -> None:
         raise SpecError(spec.doc.whole, problem) from None
 
 
-def _start_tensorflow() -> None:
+def start_tensorflow() -> None:
     from layers_conform.running.environment import request_two_devices
 
     request_two_devices()

@@ -2,11 +2,13 @@
 
 import dataclasses
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from layers_conform.errors import UsageError, suggest
+from layers_conform.errors import Clause, SpecError, UsageError, suggest
 from layers_conform.reading.catalogue import LIBRARY_SPECS, import_module, spec_of
+from layers_conform.reading.rules import check_replacements
 from layers_conform.reading.spec import Spec
 from layers_specs import Layer
 
@@ -28,6 +30,11 @@ class Adapter:
     arguments: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     weights: Sequence[str] | None = None
     cases: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _where: Clause = dataclasses.field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        caller = traceback.extract_stack(limit=3)[0]  # Above this method and `__init__`.
+        object.__setattr__(self, "_where", Clause("", caller.filename, caller.lineno or 1))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the implementation with arguments named as in the spec."""
@@ -65,18 +72,21 @@ def own_target(spec: Spec) -> str:
     return f"layers_lib{'.research' if modules[:1] == ['research'] else ''}:{spec.name}"
 
 
+def check_adapter(spec: Spec, target: Adapter) -> None:
+    """Refuses a name that the spec lacks, and a rule that has no effect."""
+    arguments = [*spec.parameters, *spec.doc.call_arguments]
+    for name in target.arguments:
+        if name not in arguments:
+            problem = f"The adapter names {name!r}, which {spec.name} does not have."
+            raise SpecError(target._where, f"{problem} {suggest(name, arguments)}")
+    check_replacements(spec, target.cases, target._where)
+
+
 def rules_for(spec: Spec, target: Adapter) -> dict[str, Any]:
     """The rules that keep cases within what `target` offers."""
-    arguments = [*spec.parameters, *spec.doc.call_arguments]
-    sizes = [name for p in spec.tensors.values() for d in p.dimensions for name in d.names]
-    ruled = [*dict.fromkeys([*arguments, *sizes, *spec.declared.cases, "training"])]
-    for names, known in ((target.arguments, arguments), (target.cases, ruled)):
-        for name in names:
-            if name not in known:
-                problem = f"The adapter names {name!r}, which {spec.name} does not have."
-                raise UsageError(f"{problem} {suggest(name, known)}")
     absent = [name for name, mapped in target.arguments.items() if mapped is None]
-    defaults = {name: spec.parameters[name].default for name in absent if name in spec.parameters}
+    parameters = {**spec.call_options, **spec.parameters}
+    defaults = {name: p.default for name in absent if (p := parameters.get(name))}
     return {**dict.fromkeys(absent), **defaults, **target.cases}
 
 

@@ -16,6 +16,7 @@ from layers_conform.cases.drawing import cases
 from layers_conform.cases.search import Search
 from layers_conform.errors import CannotRun, Clause, Unsuitable, Violation
 from layers_conform.reading.spec import Spec
+from layers_conform.results import DEFAULT_TIMEOUT
 from layers_conform.targets import Adapter, rules_for
 
 _SMALLEST_POOL = 40
@@ -51,8 +52,10 @@ class Trial:
         thorough: bool,
         own: bool,
         shrink: bool,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self.spec, self.target, self.thorough, self.own = spec, target, thorough, own
+        self.timeout = timeout
         self.seed = zlib.crc32(f"{seed} {spec.name} {check}".encode()) >> 2
         self.clause: Clause = spec.doc.formula
         self.case: Case | str = ""

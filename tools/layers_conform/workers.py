@@ -6,6 +6,7 @@ when a target crashes or hangs its process.
 
 import collections
 import contextlib
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -19,21 +20,36 @@ from typing import Any
 
 from layers_conform.errors import UsageError
 from layers_conform.results import Result
-from layers_conform.session import Request, Session
+from layers_conform.session import Request, Session, start_tensorflow
 
 Task = tuple[str, str]
 
+# Reading the specs and importing the targets may take this long, however short the timeout is.
+_SECONDS_TO_START = 30.0
+
 
 def _serve(request: Request, connection: Any, log: Path) -> None:
-    """The child: sends the plan, then a result for each task."""
+    """The child: sends the plan, then a result for each task.
+
+    Before the plan, `False` stops the parent's clock and `True` starts it again.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its children.
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(log.with_suffix("")))
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or the first takes all of a GPU.
+
+    def import_tensorflow() -> None:
+        connection.send(False)
+        start_tensorflow()
+        connection.send(True)
+
     try:
+        if request.has_no_spec:
+            import_tensorflow()
         session = Session(request)
+        import_tensorflow()
         session.import_targets()
     except UsageError as error:
         connection.send(str(error))
@@ -53,6 +69,7 @@ class _Worker:
         theirs.close()
         self.log = log
         self.task: Task | None = None
+        self.has_started = False
         self.since = time.monotonic()
 
     def give(self, task: Task) -> None:
@@ -74,9 +91,9 @@ class _Worker:
 class Workers:
     """A pool for one request. `plan` is known once the first result has been yielded."""
 
-    def __init__(self, request: Request, jobs: int, timeout: float) -> None:
+    def __init__(self, request: Request, jobs: int) -> None:
         self.plan: list[Task] = []
-        self._request, self._jobs, self._timeout = request, jobs, timeout
+        self._request, self._jobs = request, jobs
         self._workers: list[_Worker] = []
         self._waiting: collections.deque[Task] = collections.deque()
 
@@ -102,8 +119,7 @@ class Workers:
 
     def _attend(self, worker: _Worker, has_spoken: bool) -> Iterator[Result]:
         if not has_spoken:
-            if worker.task and time.monotonic() - worker.since > self._timeout:
-                yield self._lose(worker, f"It did not finish within --timeout={self._timeout:g} s.")
+            yield from self._watch_the_clock(worker)
             return
         try:
             message = worker.connection.recv()
@@ -114,6 +130,10 @@ class Workers:
             return
         if isinstance(message, str):
             raise UsageError(message)
+        if isinstance(message, bool):
+            worker.since = time.monotonic() if message else math.inf
+            return
+        worker.has_started = True
         if isinstance(message, list) and not self.plan:
             self.plan = message
             self._waiting.extend(message)
@@ -123,10 +143,19 @@ class Workers:
         if isinstance(message, Result):
             yield message
 
+    def _watch_the_clock(self, worker: _Worker) -> Iterator[Result]:
+        timeout, waited = self._request.timeout, time.monotonic() - worker.since
+        fix = f"--timeout={timeout:g} s. If it is slow rather than stuck, raise --timeout."
+        if worker.task and waited > timeout:
+            yield self._lose(worker, f"Timed out: the check did not finish within {fix}")
+        elif not worker.has_started and waited > max(timeout, _SECONDS_TO_START):
+            raise UsageError(f"Timed out: the specs and the target did not load within {fix}")
+
     def _lose(self, worker: _Worker, message: str) -> Result:
         assert worker.task is not None
         worker.stop()
         self._workers.remove(worker)
         if self._waiting:
             self._start()
-        return Result(*worker.task, "failed", message, command=self._request.command(*worker.task))
+        seconds, command = time.monotonic() - worker.since, self._request.command(*worker.task)
+        return Result(*worker.task, "failed", message, seconds=seconds, command=command)

@@ -192,5 +192,13 @@ class Jitter(keras.Layer):
         return keras.random.normal(tf.shape(x), dtype=x.dtype, seed=self.generator)
 
 
+class Rotary(keras.Layer):
+    def call(self, inputs, start_index=0):
+        x, y = tf.unstack(wide(inputs), axis=-1)
+        angles = tf.cast(start_index + tf.range(tf.shape(inputs)[1]), x.dtype)
+        cos, sin = tf.cos(angles), tf.sin(angles)
+        return tf.cast(tf.stack([x * cos - y * sin, x * sin + y * cos], -1), self.compute_dtype)
+
+
 def softplus(x):
     return tf.nn.softplus(x)

@@ -130,6 +130,24 @@ class Jitter(Layer):
         return inputs if noise is None else inputs + noise["jitter"]
 
 
+@spec(target="plain_layers:Rotary", cases={"start_index": choice(0, 1, 7)})
+class Rotary(Layer):
+    """Turns each pair of features by the position of its step.
+
+    Call arguments:
+        inputs: `Float[batch time 2]`.
+        start_index: The position of the first step.
+
+    Returns:
+        `Float[batch time 2]`.
+    """
+
+    def call(self, inputs, start_index=0):
+        angles = start_index + np.arange(inputs.shape[1])
+        turned = (inputs[..., 0] + 1j * inputs[..., 1]) * np.exp(1j * angles)
+        return np.stack([turned.real, turned.imag], -1)
+
+
 @spec(target="plain_layers:softplus")
 def softplus(x):
     """A smooth ramp.

@@ -379,3 +379,9 @@ class CountsPadding(keras.Layer):
 class SumsOneBlockOfFeatures(plain.LayerNorm):
     def real(self, x, mask):
         return super().real(x, mask) * tf.cast(tf.range(x.shape[-1]) < 256, x.dtype)
+
+
+@caught_by("reference", "Rotary", saying="The output")
+class IgnoresStartIndex(plain.Rotary):
+    def call(self, inputs, start_index=0):
+        return super().call(inputs)

@@ -35,7 +35,7 @@ def scaffold(name: str, spec_path: str | None) -> str:
     path = Path(target if target.endswith(".py") else f"{target.replace('.', '/')}.py")
     _create(path, skeleton(spec))
     flag += "" if spec.declared.target else f" --spec={name} --target={path}:{name}"
-    return f"Wrote {path}. Write its maths, then run: layers-conform {flag} --profile=full"
+    return f"Wrote {path}. Write its maths, then run: layers-conform {flag}"
 
 
 def _create(path: Path, source: str) -> None:

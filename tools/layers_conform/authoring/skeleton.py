@@ -62,10 +62,7 @@ def _layer_methods(spec: Spec) -> dict[str, list[str]]:
         used = {n.id for n in ast.walk(ast.parse("\n".join(build))) if isinstance(n, ast.Name)}
         if borrowed := sorted(used & set(spec.definition.weights.__globals__)):
             methods[head].insert(0, f"# TODO: write your own {', '.join(borrowed)}.")
-    arguments = [
-        name if name in spec.tensors and not spec.is_optional(name) else f"{name}=None"
-        for name in spec.doc.call_arguments
-    ]
+    arguments = [_call_argument(spec, name) for name in spec.doc.call_arguments]
     reference_takes = parameter_names(spec.definition.call) if spec.has_reference else ()
     if "training" not in spec.doc.call_arguments and (
         spec.has_noise or "training" in reference_takes
@@ -74,6 +71,12 @@ def _layer_methods(spec: Spec) -> dict[str, list[str]]:
     arguments.sort(key=lambda argument: "=" in argument)
     methods[f"call(self, {', '.join(arguments)})"] = [_UNWRITTEN]
     return methods
+
+
+def _call_argument(spec: Spec, name: str) -> str:
+    if (option := spec.call_options.get(name)) is not None:
+        return name if option.default is option.empty else f"{name}={option.default!r}"
+    return name if name in spec.tensors and not spec.is_optional(name) else f"{name}=None"
 
 
 def _as_build(statements: list[ast.stmt]) -> Iterator[ast.stmt]:

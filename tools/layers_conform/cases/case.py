@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from layers_conform.reading.spec import Spec, required_names
+from layers_conform.reading.rules import required_names
+from layers_conform.reading.spec import Spec
 from layers_specs import Array
 
 Role = Literal["float", "discrete", "mask", "weight", "state"]
@@ -49,6 +50,12 @@ class Case:
     @property
     def options(self) -> dict[str, Any]:
         return {name: self.names[name] for name in self.spec.options}
+
+    @property
+    def call_options(self) -> dict[str, Any]:
+        """The call's arguments that are not tensors. One that has no rule is left out."""
+        given = [name for name in self.spec.call_options if name in self.rules]
+        return {name: self.names[name] for name in given}
 
     @property
     def mask(self) -> Any:
@@ -129,8 +136,13 @@ class Case:
             for name, value in self.options.items()
             if repr(value) != repr(self.spec.options[name].default)
         )
-        training = ", training=True" if self.training else ""
-        lines = [f"{self.spec.name}({options}){training}{f', {self.note}' if self.note else ''}"]
+        call = self.call_options | ({"training": True} if self.training else {})
+        words = [
+            f"{self.spec.name}({options})",
+            *(f"{k}={v!r}" for k, v in call.items()),
+            self.note,
+        ]
+        lines = [", ".join(filter(None, words))]
         for key, value in self.values.items():
             shown = np.array2string(value, precision=7, separator=", ") if value.size <= 12 else ""
             lines.append(f"{key} {list(value.shape)} {' '.join(shown.split())}".rstrip())

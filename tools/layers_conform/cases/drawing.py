@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from layers_conform.cases.case import Axis, Case, Role, Slot, Values, seeded, weight_key
 from layers_conform.errors import Unsuitable
 from layers_conform.reading.patterns import Dimension, Pattern, TensorPattern
-from layers_conform.reading.spec import Spec, is_rule_function, required_names
+from layers_conform.reading.rules import is_rule_function, required_names
+from layers_conform.reading.spec import Spec
 from layers_specs import Array, Shape
 
 Draw = Callable[[str, st.SearchStrategy[Any]], Any]
@@ -76,8 +77,6 @@ class _Builder:
         self._pending: list[str] = []
         self._slots: dict[str, Slot] = {}
         self._values: Values = {}
-        patterns = [p for p in (*spec.tensors.values(), spec.mask) if p]
-        self._dimensions = {n: d for p in patterns for d in p.dimensions for n in d.names}
         self._seed = seed + self._resolve(VARIANT, st.integers(0, 99))
 
     def build(self, with_weights: bool) -> Case:
@@ -115,11 +114,11 @@ class _Builder:
         return self._names[name]
 
     def _default(self, name: str) -> Any:
-        parameter = self._spec.options.get(name)
+        parameter = self._spec.options.get(name) or self._spec.call_options.get(name)
         if parameter is not None and parameter.default is not parameter.empty:
             return st.just(parameter.default) if callable(parameter.default) else parameter.default
-        if name in self._dimensions:
-            return _VARIADIC_SIZES if self._dimensions[name].variadic else _SIZES
+        if name in self._spec.dimensions:
+            return _VARIADIC_SIZES if self._spec.dimensions[name].variadic else _SIZES
         return st.booleans() if name == "training" and self._spec.kind == "layer" else None
 
     def _resolve(self, name: str, default: Any) -> Any:

@@ -45,6 +45,7 @@ def evaluate(case: Case, noise: Noise = None, *, seed: int = 0) -> Expected:
             seeded = {"seed": seed} if spec.declared.random else {}
             outputs = spec.definition(**{**arguments, **options, **seeded})
         elif spec.kind == "layer":
+            arguments |= case.call_options
             result = spec.definition(**options).run(
                 case.weights, **arguments, mask=case.mask, training=case.training, noise=noise
             )
@@ -115,6 +116,7 @@ def declared_gradients(case: Case, noise: Noise, cotangents: list[Array]) -> Val
         gradients = call_by_name(spec.declared.gradient, {**case.options, **offered})
     elif spec.kind == "layer" and hasattr(spec.definition, "gradient"):
         offered |= {"weights": case.weights, "mask": case.mask, "training": case.training}
+        offered |= case.call_options
         layer = spec.definition(**case.options)
         gradients = call_by_name(layer.gradient, {**offered, "noise": noise}) or {}
     else:

@@ -94,7 +94,8 @@ def _around_probes(trial: Trial, chip: Compiler, policy: Policy) -> None:
 def _record(
     trial: Trial, chip: Compiler, policy: Policy, step: Callable[..., Any], tensors: Tensors
 ) -> None:
-    cost = chip.compile(hlo.for_device(chip.chip.device_type, step, tensors))
+    # The compiler's process must be ended before the check's own is.
+    cost = chip.compile(hlo.for_device(chip.chip.device_type, step, tensors), trial.timeout / 2)
     trial.note_compiled(
         {"policy": policy.name, "case": trial.describe_case(), **dataclasses.asdict(cost)}
     )

@@ -84,7 +84,7 @@ class _Decoder:
             arguments = self.instance.masked_arguments(tensors)
         x = arguments.pop(next(iter(arguments)))
         given = {name: value for name, value in arguments.items() if value is not None}
-        y, after = self.instance.object.step(x, state, **given)
+        y, after = self.instance.object.step(x, state, **given, **self.instance.call_options())
         return y, keras_mask(y), after
 
     def decode(self, step: Step, sizes: Sequence[int]) -> tuple[list[Any], list[Any]]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from layers_conform.errors import CannotRun, Violation
+from layers_conform.results import DEFAULT_TIMEOUT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ _OFFLINE = {
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
     "JAX_PLATFORMS": "cpu",
 }
-_TIME_LIMIT = 300.0
+_TIME_LIMIT = DEFAULT_TIMEOUT / 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,13 +103,13 @@ class Compiler:
     def compile(self, hlo: bytes, time_limit: float = _TIME_LIMIT) -> Cost:
         """Compiles a serialized HLO module. Raises `Violation` if that fails or takes too long."""
         if self._process is None:
-            self._start()
+            self._start(max(time_limit, _TIME_LIMIT))
         answer = self._exchange(hlo, time_limit)
         if isinstance(answer, str):
             raise Violation(f"The {self.chip.title} compiler refuses it. {answer[:800]}")
         return Cost(**answer)
 
-    def _start(self) -> None:
+    def _start(self, time_limit: float) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed by `stop`.
         self._process = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("_child.py"), self._kind],
@@ -118,7 +119,7 @@ class Compiler:
             env={**os.environ, **_OFFLINE, **self.chip.environment},
         )
         try:
-            self.is_isolated = self._exchange(None, _TIME_LIMIT)
+            self.is_isolated = self._exchange(None, time_limit)
         except Violation as failure:  # No fault of the target's.
             raise CannotRun(f"Could not start the compiler. {failure}") from None
 
@@ -137,7 +138,8 @@ class Compiler:
             last_words = "\n".join(self._log.read().decode(errors="replace").splitlines()[-5:])
             timer.join(0.1)  # It ends just after it has killed the process.
             crash = f"ended with code {code}.\n{last_words}"
-            outcome = crash if timer.is_alive() else f"did not finish in {time_limit:g} s."
+            late = f"timed out: it did not finish in {time_limit:g} s, half of --timeout."
+            outcome = crash if timer.is_alive() else late
             self.stop()
             raise Violation(f"The {self.chip.title} compiler {outcome}") from None
         except BaseException:

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from layers_conform.errors import Clause, SpecError, suggest
+from layers_conform.errors import SpecError, suggest
 from layers_conform.reading.docstrings import Docstring, Entry, read_docstring
-from layers_conform.reading.patterns import Pattern
+from layers_conform.reading.patterns import Dimension, Pattern
+from layers_conform.reading.rules import check_no_bare_lists, check_rules
 from layers_specs import Hard, Layer, Loss, Metric
 from layers_specs._declare.decorator import Declaration, Trigger
 from layers_specs._declare.kinds import parameter_names
@@ -22,7 +23,6 @@ _LAWS = (
     *("second_order", "unbuilt", "inherited_training", "mixed_precision", "replicas"),
     *("logits", "nesting", "stands_in", "keeps_no_activations"),
 )
-_SUPPLIED = ("rng", "shape", "outputs", "cotangent")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,6 +66,21 @@ class Spec:
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             and not (self.kind == "function" and name in self.tensors)
         }
+
+    @functools.cached_property
+    def call_options(self) -> dict[str, inspect.Parameter | None]:
+        """A layer's call arguments that are not tensors, with the reference's parameter, if any."""
+        if self.kind != "layer" or not self.has_reference:
+            return {}
+        taken = inspect.signature(self.definition.call).parameters
+        others = {*self.tensors, *self.options, "mask", "training"}
+        return {name: taken.get(name) for name in self.doc.call_arguments if name not in others}
+
+    @functools.cached_property
+    def dimensions(self) -> dict[str, Dimension]:
+        """Each name in the inputs' patterns, with an entry in which it stands."""
+        patterns = [p for p in (*self.tensors.values(), self.mask) if p]
+        return {name: d for p in patterns for d in p.dimensions for name in d.names}
 
     @property
     def mask(self) -> Pattern | None:
@@ -145,7 +160,7 @@ def read_spec(definition: Any) -> Spec:
     _check_types(spec)
     _check_arguments(spec)
     _check_clauses_are_bound(spec)
-    _check_rules(spec)
+    check_rules(spec)
     return spec
 
 
@@ -166,13 +181,7 @@ def _check_types(spec: Spec) -> None:
             raise SpecError(where, f"Write `{argument}` as {example}, not {given!r}.")
     if isinstance(declared.target, str) and ":" not in declared.target:
         raise SpecError(where, f"Write `target` as 'module:name', not {declared.target!r}.")
-    for name, rule in declared.cases.items():
-        if isinstance(rule, list | set | range) and name not in spec.tensors:
-            raise SpecError(
-                where,
-                f"The rule for `{name}` is {rule!r}. To draw one of its values write "
-                f"choice(*{rule!r}); to pass it whole write choice({rule!r}).",
-            )
+    check_no_bare_lists(spec, declared.cases, where)
     for name in [declared.bounded] if isinstance(declared.bounded, str) else declared.bounded:
         if name not in spec.tensors or isinstance(declared.bounded, str):
             raise SpecError(where, f"`bounded` must list some of {[*spec.tensors]}, not {name!r}.")
@@ -238,54 +247,3 @@ def _check_clauses_are_bound(spec: Spec) -> None:
     for check, reason in declared.exceptions.items():
         if not isinstance(reason, str) or not reason.strip():
             raise SpecError(doc.whole, f"Give the reason for the exception from {check!r}.")
-
-
-def _check_rules(spec: Spec) -> None:
-    """Refuses a rule that nothing uses and a name that nothing provides: both are misspellings."""
-    if not spec.has_reference:
-        return
-    declared = spec.declared
-    patterns = [p for p in (*spec.tensors.values(), spec.mask) if p]
-    dimensions = {name for p in patterns for d in p.dimensions for name in d.names}
-    returned = {n for d in spec.returns.dimensions for n in d.names} if spec.returns else set()
-    known = {*spec.parameters, *spec.doc.call_arguments, *dimensions}
-    overrides = [hard.cases for hard in declared.hard.values()]
-    overrides += [trigger for _, trigger in spec.triggers() if isinstance(trigger, Mapping)]
-    rule_sets = [declared.cases, *overrides]
-    ruled = {name for rules in rule_sets for name in rules}
-    functions: list[Any] = [
-        rule
-        for rule in (
-            *(rule for rules in rule_sets for rule in rules.values()),
-            *declared.ensures.values(),
-            declared.rounding_gain,
-            declared.takes_mask,
-            declared.causal,
-        )
-        if is_rule_function(rule)
-    ]
-    asked = {name for function in functions for name in required_names(function)}
-    where: Clause = spec.doc.whole
-    for name in sorted(asked - known - ruled - {*_SUPPLIED}):
-        raise SpecError(where, f"A rule asks for `{name}`. {suggest(name, sorted(known | ruled))}")
-    for name in sorted(ruled - known - asked - returned - {"mask", "training"}):
-        raise SpecError(where, f"Nothing uses the rule `{name}`. {suggest(name, sorted(known))}")
-    for name, parameter in spec.options.items():
-        if parameter.default is parameter.empty and name not in {*declared.cases, *dimensions}:
-            raise SpecError(
-                spec.doc.args[name].clause,
-                f"`{name}` has no default. Open its description with a shape pattern, or add "
-                f"`cases={{{name!r}: choice(...)}}` to `@spec`.",
-            )
-
-
-def is_rule_function(rule: Any) -> bool:
-    """Whether `rule` computes a value. Other callables, such as layers, are values."""
-    return inspect.isfunction(rule) or isinstance(rule, functools.partial)
-
-
-@functools.lru_cache(maxsize=4096)
-def required_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    """The parameters of a rule that have no default."""
-    parameters = inspect.signature(function).parameters.values()
-    return tuple(p.name for p in parameters if p.default is p.empty)

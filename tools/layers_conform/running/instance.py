@@ -144,7 +144,12 @@ class Instance:
             return self.target(*first, **given, **self.options)
         first = [given.pop(leading)] if leading else []
         renamed = {self.target.arguments.get(name) or name: value for name, value in given.items()}
-        return self.object(*first, **renamed, **extra)
+        return self.object(*first, **renamed, **self.call_options(), **extra)
+
+    def call_options(self) -> dict[str, Any]:
+        """The call's arguments that are not tensors, under the target's names."""
+        named = {self.target.arguments.get(k, k): v for k, v in self.case.call_options.items()}
+        return {name: value for name, value in named.items() if name is not None}
 
     def apply(self, tensors: Tensors, *, training: bool | None) -> tuple[list[Any], Any]:
         """Returns the outputs and their masks. With `training=None` a layer inherits it."""
