@@ -36,6 +36,20 @@ def unlinked(tensor: Any) -> Any:
     return fresh
 
 
+def inherited_policy(layer: Any, dtype: Any) -> Any:
+    """Returns the policy for a wrapper that was given `dtype`: that of `layer`, unquantized."""
+    policy = own = layer.dtype_policy
+    if policy.quantization_mode is not None:  # Keras would look for a quantized `call` of ours.
+        own = keras.dtype_policies.get(policy.name.rpartition("_from_")[2])
+    given = own if dtype is None else keras.dtype_policies.get(dtype)
+    if given.name not in (policy.name, own.name):
+        raise ValueError(
+            "Give `dtype` to `layer` itself, not to its wrapper. Received: "
+            f"dtype={given.name!r}, around a layer in {policy.name!r}"
+        )
+    return own
+
+
 def require_built(layer: Any) -> None:
     if not layer.built:
         raise ValueError(f"Layer {layer.name!r} is not built. Get `state` from `initial_state`.")

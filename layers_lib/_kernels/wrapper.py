@@ -9,8 +9,15 @@ import tensorflow as tf
 from layers_lib import _private
 from layers_lib._kernels import finding
 from layers_lib._kernels.finding import Kernel
+from layers_lib._private import sharing
 from layers_lib._tensors import wide_dtype
-from layers_lib._wrapping import require_built, require_decoder, unlinked, with_mask
+from layers_lib._wrapping import (
+    inherited_policy,
+    require_built,
+    require_decoder,
+    unlinked,
+    with_mask,
+)
 
 
 class KernelWrapper(keras.layers.Layer):
@@ -18,17 +25,12 @@ class KernelWrapper(keras.layers.Layer):
 
     def __init__(self, layer: Any, **kwargs: Any) -> None:
         finding.check_known(layer)
-        inherited = {"dtype": layer.dtype_policy, "trainable": layer.trainable, "autocast": False}
-        super().__init__(**(inherited | kwargs))
-        if self.dtype_policy.name != layer.dtype_policy.name:
-            raise ValueError(
-                "Give `dtype` to `layer` itself, not to its wrapper. Received: "
-                f"dtype={self.dtype_policy.name!r}, around a layer in {layer.dtype_policy.name!r}"
-            )
+        kwargs["dtype"] = inherited_policy(layer, kwargs.get("dtype"))
+        super().__init__(**{"trainable": layer.trainable, "autocast": False} | kwargs)
         if layer.trainable != self.trainable:
             layer.trainable = self.trainable
         self.layer = layer
-        _private.keep_shared(layer)
+        sharing.keep_shared(layer)
         self.supports_masking = layer.supports_masking
 
     def rewritten(self, kernel: Kernel, value: Any, training: bool) -> Any:
@@ -99,13 +101,20 @@ class KernelWrapper(keras.layers.Layer):
         return self.layer.compute_mask(inputs, previous_mask)
 
     def get_config(self) -> dict[str, Any]:
+        if self.built:
+            self._kernels()  # Refuses to store a layer that loading would refuse.
         config = super().get_config()
         config.pop("dtype")  # The layer's config has it.
-        return config | {"layer": keras.saving.serialize_keras_object(self.layer)}
+        return config | sharing.held_configs(layer=self.layer)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**config | {"layer": keras.saving.deserialize_keras_object(config["layer"])})
+        arguments = sharing.held_layers(config, "layer")
+        trainable = arguments["layer"].trainable
+        wrapper = cls(**arguments)
+        if wrapper.layer.trainable != trainable:  # It was frozen or thawed on its own.
+            wrapper.layer.trainable = trainable
+        return wrapper
 
 
 def _view(layer: Any, swaps: dict[int, Any]) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from layers_lib import _arguments, _private
+from layers_lib._private import sharing
 from layers_lib._tensors import as_tensor
 from layers_lib._wrapping import mask_of, require_built, require_decoder, with_mask
 from layers_lib.blocks._stepper import Stepper
@@ -98,7 +99,7 @@ class Residual(keras.layers.Layer):
         self._norm = None if norm is None else Template.of_norm(norm)
         self.norm_layer: Any = self._norm.make("norm", self.dtype_policy) if self._norm else None
         self.layer = layer
-        _private.keep_shared(layer)
+        sharing.keep_shared(layer)
         self.dropout = Dropout(
             rate, shared_axes=shared_axes, seed=seed, name="dropout", dtype=self.dtype_policy
         )
@@ -185,7 +186,7 @@ class Residual(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "layer": keras.saving.serialize_keras_object(self.layer),
+            **sharing.held_configs(layer=self.layer),
             "norm": self._norm and self._norm.serialized(),
             "norm_first": self.norm_first,
             "rezero": self.rezero,
@@ -194,7 +195,7 @@ class Residual(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**config | {"layer": keras.saving.deserialize_keras_object(config["layer"])})
+        return cls(**sharing.held_layers(config, "layer"))
 
 
 def _symbolic(value: Any) -> Any:

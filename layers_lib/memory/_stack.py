@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from layers_lib import _private
 from layers_lib._arguments import whole_number
+from layers_lib._private import sharing
 from layers_lib._wrapping import require_decoder, unlinked, with_mask
 from layers_lib.convolution._decoding import states_of
 from layers_lib.memory import _plan
@@ -100,7 +101,7 @@ class RecomputeStack(keras.Layer):
         super().__init__(autocast=False, **kwargs)  # Each block casts its own inputs.
         self.blocks = list(blocks)
         for block in blocks:
-            _private.keep_shared(block)
+            sharing.keep_shared(block)
         self.memory_budget = memory_budget
         self.budget_shape = budget_shape
         self.supports_masking = True
@@ -193,12 +194,11 @@ class RecomputeStack(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
-            "blocks": [keras.saving.serialize_keras_object(block) for block in self.blocks],
+            **sharing.held_configs(blocks=self.blocks),
             "memory_budget": self.memory_budget,
             "budget_shape": self.budget_shape and tuple(self.budget_shape),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        blocks = [keras.saving.deserialize_keras_object(block) for block in config["blocks"]]
-        return cls(blocks, **{key: value for key, value in config.items() if key != "blocks"})
+        return cls(**sharing.held_layers(config, "blocks"))

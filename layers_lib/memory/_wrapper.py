@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from layers_lib import _private
-from layers_lib._wrapping import unlinked
+from layers_lib._private import sharing
+from layers_lib._wrapping import inherited_policy, unlinked
 from layers_lib.memory._function import call_recomputed, is_symbolic
 
 _register = keras.saving.register_keras_serializable(package="layers_lib", name="Recompute")
@@ -78,17 +79,12 @@ class Recompute(keras.Layer):
             )
         if kwargs.get("activity_regularizer") is not None:
             raise ValueError("Give `activity_regularizer` to `layer` itself, not to `Recompute`.")
-        inherited = {"name": layer.name, "dtype": layer.dtype_policy, "trainable": layer.trainable}
-        super().__init__(**(inherited | kwargs))
-        if self.dtype_policy.name != layer.dtype_policy.name:
-            raise ValueError(
-                "Give `dtype` to `layer` itself, not to `Recompute`. Received: "
-                f"dtype={self.dtype_policy.name!r}, around a layer in {layer.dtype_policy.name!r}"
-            )
+        kwargs["dtype"] = inherited_policy(layer, kwargs.get("dtype"))
+        super().__init__(**{"name": layer.name, "trainable": layer.trainable} | kwargs)
         if "trainable" in kwargs and layer.trainable != kwargs["trainable"]:
             layer.trainable = kwargs["trainable"]
         self._wrapped = layer
-        _private.keep_shared(layer)
+        sharing.keep_shared(layer)
         self.supports_masking = layer.supports_masking
 
     # The wrapper has no settings of its own, so that the two can never disagree.
@@ -140,11 +136,16 @@ class Recompute(keras.Layer):
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         config.pop("dtype")  # The layer's config has it.
-        return config | {"layer": keras.saving.serialize_keras_object(self._wrapped)}
+        return config | sharing.held_configs(layer=self._wrapped)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**config | {"layer": keras.saving.deserialize_keras_object(config["layer"])})
+        return cls(**sharing.held_layers(config, "layer"))
+
+    def __reduce__(self) -> Any:
+        load, arguments = super().__reduce__()
+        # Keras's loader is a method of the class, and pickle cannot import one like `[Dense]`.
+        return getattr(Recompute, load.__name__), arguments
 
     # Keras files a layer's weights under its class's name and the attributes in its `dir`. The
     # wrapper shows those of the wrapped layer, so that one file fits both.
