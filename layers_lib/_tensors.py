@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from layers_lib import _ragged
+
 
 def float_dtype(dtype: Any) -> tf.DType:
     """Returns `dtype` if it is floating point, and Keras's default float otherwise."""
@@ -23,6 +25,8 @@ def as_tensor(value: Any, dtype: Any = None) -> Any:
     """Returns a tensor, variable, array or list as a dense tensor, cast to `dtype` if given."""
     if isinstance(value, keras.Variable):
         value = value.value
+    if isinstance(value, tf.RaggedTensor):
+        _ragged.refuse(value, "An input")
     # The hint keeps Python floats from passing through float32 on their way to float64.
     hint = None
     if isinstance(value, list | tuple | float):

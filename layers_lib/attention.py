@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments, _tensors
+from layers_lib import _arguments, _ragged, _tensors
 from layers_lib._wrapping import mask_of
 from layers_lib.convolution._window import checked_mask, zeroed
 from layers_lib.normalization import layer_norm
@@ -30,8 +30,9 @@ class AdditiveAttention(keras.layers.Layer):
         epsilon: Added to the variance of each projection.
 
     Call arguments:
-        inputs: `[Float[batch queries a], Float[batch values depth], Float[batch values b]]`.
-            The query, the value and the key. Without a key, the value serves as one.
+        inputs: `[Float[batch queries a], Float[batch values depth], Float[batch values b]]`. The
+            query, the value and the key. Without a key, the value serves as one. Each may be
+            ragged. The outputs then have the query's rows, and the scores of padding are 0.
         attention_mask: `Bool[#batch #queries values]`. Which values each query may see.
         mask: `[Bool[batch queries], Bool[batch values], Bool[batch values]]`. The inputs' masks. No
             query sees a masked value or key, and the query's mask is passed on.
@@ -92,10 +93,13 @@ class AdditiveAttention(keras.layers.Layer):
         return_attention_scores: bool = False,
     ) -> Any:
         batch, queries, _ = self.compute_output_shape([tuple(x.shape) for x in inputs])
-        masks = _masks_of(inputs, mask_of(inputs, mask))
+        given = _masks_of(inputs, mask_of(inputs, mask))
+        if _ragged.is_ragged(inputs[1:]):  # Padding would hide a key that has no value.
+            inputs = [inputs[0], _ragged.in_the_same_rows(inputs[1], inputs[2:]), *inputs[2:]]
+        dense, masks, restores = zip(*map(_ragged.as_dense, inputs, given), strict=True)
         query, value, *own_key = (
             zeroed(tf.cast(x, self.compute_dtype), real)
-            for x, real in zip(inputs, masks, strict=True)
+            for x, real in zip(dense, masks, strict=True)
         )
         q = self._projected(query, self.query_kernel, self.query_gamma, self.bias)
         k = self._projected(own_key[0] if own_key else value, self.key_kernel, self.key_gamma)
@@ -107,8 +111,8 @@ class AdditiveAttention(keras.layers.Layer):
             seen.append(_checked_attention_mask(attention_mask, (batch, queries, value.shape[1])))
         scores = tf.cast(scores, _tensors.wide_dtype(scores.dtype))
         attention = tf.cast(_softmax(scores, seen), self.compute_dtype)
-        outputs = attention @ value
-        return (outputs, attention) if return_attention_scores else outputs
+        outputs = restores[0](attention @ value)
+        return (outputs, restores[0](attention)) if return_attention_scores else outputs
 
     def _projected(self, x: Any, kernel: Any, gamma: Any, beta: Any = None) -> Any:
         # The norm magnifies the rounding of a projection whose units are close together.

@@ -6,13 +6,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments
-from layers_lib._tensors import wide_dtype
+from layers_lib import _arguments, _ragged
+from layers_lib._layout import LayerWithLayout
+from layers_lib._tensors import leading, wide_dtype
 from layers_lib.convolution._window import Shape, checked_mask
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
-class GlobalPool(keras.layers.Layer):
+class GlobalPool(LayerWithLayout):
     """Takes each channel's maximum, average or sum over the real positions of an example.
 
     Masked positions are left out, whatever they hold. A pool of no positions is 0. Keras's global
@@ -25,17 +26,20 @@ class GlobalPool(keras.layers.Layer):
         mode: `"max"`, `"average"` or `"sum"`.
         running: Whether to give an output at every step of a sequence: the pool of that step and
             all before it.
+        data_format: As in `Conv`.
         keepdims: Whether to keep the pooled axes with size 1, so that the result broadcasts
             against the inputs. A running pool has their shape already.
 
     Call arguments:
-        inputs: `Float[batch *positions depth]`. A set, a sequence, an image or a volume.
+        inputs: `Float[batch *positions depth]`. A set, a sequence, an image or a volume. It may be
+            ragged, and then so are a running pool's outputs.
         mask: `Bool[batch *positions]`. A running pool passes it on, and the others use it up.
 
     Returns:
         `Float[batch *kept depth]`, in the layer's compute dtype.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `mode` is not one of its options.
         ValueError: If `running` or `keepdims` is not a boolean.
         ValueError: If `inputs` has no axis of positions, or has several in a `running` pool.
@@ -53,9 +57,15 @@ class GlobalPool(keras.layers.Layer):
     """
 
     def __init__(
-        self, mode: str = "max", *, running: bool = False, keepdims: bool = False, **kwargs: Any
+        self,
+        mode: str = "max",
+        *,
+        running: bool = False,
+        keepdims: bool = False,
+        data_format: str | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(data_format=data_format, **kwargs)
         self.mode = _arguments.option("mode", mode, ("max", "average", "sum"))
         self.running = _arguments.boolean("running", running)
         self.keepdims = _arguments.boolean("keepdims", keepdims)
@@ -71,30 +81,38 @@ class GlobalPool(keras.layers.Layer):
             )
         if self.running and len(shape) > 3:
             raise ValueError(
-                "A `running` pool takes a sequence. Reshape `inputs` to `[batch, steps, depth]`. "
+                "A `running` pool takes a sequence. Reshape `inputs` to one axis of positions. "
                 f"Received: inputs of shape {shape}"
             )
         return list(range(1, len(shape) - 1))
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
         axes = self._pooled_axes(tuple(inputs.shape))
-        x = tf.cast(inputs, wide_dtype(self.compute_dtype))
+        dense, mask, restore = _ragged.as_dense(inputs, mask)
+        x = self._layout.to_last(tf.cast(dense, wide_dtype(self.compute_dtype)))
         if mask is None:
+            real = None
+        elif _ragged.is_ragged(inputs):  # Its mask is of the leading axes, channels or not.
+            real = leading("mask", mask, dense.shape)
+            real = self._layout.to_last(tf.broadcast_to(real, tf.shape(dense)))
+        else:
+            real = checked_mask(mask, x)[..., None]
+        y = self._layout.from_last(tf.cast(self._pool(x, real, axes), self.compute_dtype))
+        return restore(y) if self.running else y
+
+    def _pool(self, x: Any, real: Any, axes: list[int]) -> Any:
+        if real is None:
             real = tf.ones(tf.shape(x)[:-1], tf.bool)[..., None]
         else:
-            real = checked_mask(mask, inputs)[..., None]
             x = tf.where(real, x, tf.constant(-math.inf if self.mode == "max" else 0, x.dtype))
         counts = tf.cast(self._sum(tf.cast(real, tf.int32), axes), x.dtype)
         if self.mode == "max":
             peaks = _running_max(x) if self.running else tf.reduce_max(x, axes, self.keepdims)
             pooled = tf.where(counts > 0, peaks, tf.zeros((), x.dtype))
             has_nan = self._sum(tf.cast(tf.math.is_nan(x), tf.int32), axes) > 0  # XLA may skip it.
-            pooled = tf.where(has_nan, tf.constant(math.nan, x.dtype), pooled)
-        elif self.mode == "average":
-            pooled = self._sum(x, axes) / tf.maximum(counts, 1)
-        else:
-            pooled = self._sum(x, axes)
-        return tf.cast(pooled, self.compute_dtype)
+            return tf.where(has_nan, tf.constant(math.nan, x.dtype), pooled)
+        total = self._sum(x, axes)
+        return total / tf.maximum(counts, 1) if self.mode == "average" else total
 
     def _sum(self, x: Any, axes: list[int]) -> Any:
         return tf.cumsum(x, axis=1) if self.running else tf.reduce_sum(x, axes, self.keepdims)
@@ -106,7 +124,8 @@ class GlobalPool(keras.layers.Layer):
         axes = self._pooled_axes(input_shape)
         if self.running:
             return tuple(input_shape)
-        return (input_shape[0], *[1] * (len(axes) if self.keepdims else 0), input_shape[-1])
+        kept = [1] * len(axes) if self.keepdims else []
+        return self._layout.shape_from_last((input_shape[0], *kept, input_shape[self._layout.axis]))
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments, _private
+from layers_lib import _arguments, _private, _ragged
 from layers_lib.blocks._parts import Block, size_keeping_padding
 from layers_lib.blocks._stepper import Stepper
 from layers_lib.convolution import Conv, _decoding, _window
-from layers_lib.convolution._templates import Template, check_stepwise
+from layers_lib.convolution._templates import Template, check_stepwise, is_stepwise
 from layers_lib.convolution._window import Shape, Sizes
 
 
@@ -42,7 +42,8 @@ class FeedForward(Block):
 
     Call arguments:
         inputs: `Float[batch time depth]`. Dense blocks take any rank from 2, and convolutional ones
-            1 to 3 spatial axes.
+            1 to 3 spatial axes. The depth is last, whatever Keras's `image_data_format()`. It may
+            be ragged, and then so are the outputs.
         mask: `Bool[batch time]`. The convolutions see masked positions as zeros. It is passed on.
         training: Whether to drop.
 
@@ -128,7 +129,13 @@ class FeedForward(Block):
         return self._conv(name, shape, width, size, 1, self.padding, **options)
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:
-        return self._run(inputs, lambda conv, x: conv(x, mask=mask), training)
+        if _ragged.is_ragged(inputs):
+            hidden_shape = (*inputs.shape[:-1], self.hidden_units)
+            if not is_stepwise(self._activation, hidden_shape):
+                _ragged.refuse(inputs, "With an `activation` that looks at other steps, `inputs`")
+        axes = None if self._convolutions() else self.dropout.shared_axes
+        x, mask, restore = _ragged.as_dense(inputs, mask, axes=axes, depth=self.input_spec.axes[-1])
+        return restore(self._run(x, lambda conv, x: conv(x, mask=mask), training))
 
     def _run(self, x: Any, convolve: Callable[[Any, Any], Any], training: bool) -> Any:
         def project(layer: Any, x: Any) -> Any:

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from layers_lib import _private, _tensors
+from layers_lib._layout import LayerWithLayout, Layout
 from layers_lib._wrapping import first_mask, require_built
 from layers_lib.blocks._parts import Block, size_keeping_padding
 from layers_lib.blocks._stepper import Stepper
@@ -15,7 +16,7 @@ from layers_lib.convolution._window import Padding, Shape, Sizes
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
-class GatedResidualBlock(Block):
+class GatedResidualBlock(Block, LayerWithLayout):
     """PixelCNN++'s residual block, on convolutions that look only up, or only up and left.
 
     With `both(v) = elu(concatenate([v, -v]))`:
@@ -32,6 +33,7 @@ class GatedResidualBlock(Block):
     Args:
         kernel_size: That of both convolutions, as in `Conv`.
         padding: `"same"` or `"causal"`, or one for each axis, as in `Conv`.
+        data_format: As in `Conv`. It holds for `x` and `auxiliary` alike.
         rate: The probability of dropping in training, as in `Dropout`.
         seed: Makes the sequence of draws repeatable.
         kernel_initializer: Gives each kernel its first values, as in Keras.
@@ -56,6 +58,7 @@ class GatedResidualBlock(Block):
             next rows of `inputs`.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `Conv` would refuse `kernel_size` or `padding`, or the padding is `"valid"`.
         ValueError: If `rate` is not at least 0 and below 1, or `seed` is not a whole number.
         ValueError: If `inputs` does not have those shapes, or has other parts than at the first
@@ -77,19 +80,22 @@ class GatedResidualBlock(Block):
         kernel_size: Sizes = (2, 3),
         padding: Padding = ("causal", "same"),
         *,
+        data_format: str | None = None,
         rate: float = 0.0,
         seed: int | None = None,
         kernel_initializer: Any = "glorot_uniform",
         kernel_regularizer: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(rate, seed, kernel_initializer, kernel_regularizer, **kwargs)
+        super().__init__(
+            rate, seed, kernel_initializer, kernel_regularizer, data_format=data_format, **kwargs
+        )
         self.kernel_size = _window.checked_sizes("kernel_size", kernel_size)
         self.padding = size_keeping_padding(padding)
         _window.check_same_rank(("kernel_size", self.kernel_size), ("padding", self.padding))
 
     def build(self, input_shape: Any) -> None:
-        shapes = _by_role(input_shape)
+        shapes = _by_role(input_shape, self._layout)
         shape, geometry = shapes["x"], (self.kernel_size, 1, self.padding)
         depth: Any = shape[-1]
         self.first = self._conv("first", _doubled(shape), depth, *geometry)
@@ -101,30 +107,30 @@ class GatedResidualBlock(Block):
                 "condition", shapes["condition"], 2 * depth, use_bias=False
             )
         self._depths = tuple((role, shape[-1]) for role, shape in shapes.items())
-        self._built_shape = shape
+        self._built_shape = self._layout.shape_from_last(shape)
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:
         mask = self.compute_mask(inputs, mask)
         return self._run(inputs, lambda conv, x: conv(x, mask=mask), training)
 
     def _fitting(self, input_shape: Any) -> dict[str, Shape]:
-        shapes = _by_role(input_shape)
+        shapes = _by_role(input_shape, self._layout)
         if self.built and tuple((role, s[-1]) for role, s in shapes.items()) != self._depths:
             raise ValueError(
                 "`inputs` must have the parts and depths that the block was built for, "
-                f"{dict(self._depths)}. Received: inputs of shape {shapes}"
+                f"{dict(self._depths)}. Received: inputs of shape {input_shape}"
             )
         if self._built_shape and len(shapes["x"]) != len(self._built_shape):
             raise ValueError(
                 f"`inputs` must have the {len(self._built_shape)} axes that the block was built "
-                f"for. Received: inputs of shape {shapes}"
+                f"for. Received: inputs of shape {input_shape}"
             )
         return shapes
 
     def _run(self, inputs: Any, convolve: Callable[[Any, Any], Any], training: bool) -> Any:
         tensors = [_tensors.as_tensor(x, self.compute_dtype) for x in keras.tree.flatten(inputs)]
         shapes = self._fitting([tuple(tensor.shape) for tensor in tensors])
-        parts = dict(zip(shapes, tensors, strict=True))
+        parts = dict(zip(shapes, map(self._layout.to_last, tensors), strict=True))
         x = parts["x"]
         h = convolve(self.first, _both_signs(x))
         if "auxiliary" in parts:
@@ -134,11 +140,12 @@ class GatedResidualBlock(Block):
         if "condition" in parts:
             h += self.condition(parts["condition"])[(slice(None), *[None] * (x.shape.rank - 2))]
         value, gate = tf.split(h, 2, -1)
-        return tf.add_n([x, value * tf.sigmoid(gate)])
+        return self._layout.from_last(tf.add_n([x, value * tf.sigmoid(gate)]))
 
     def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> tuple[Any, ...]:
         """Returns the state before the first step."""
-        shape = _doubled(_decoding.sequence_shape(self, self._built_shape, step_shape))
+        shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
+        shape = _doubled(self._layout.shape_to_last(shape))
         convolutions = (self.first, self.second)
         return tuple(conv.initial_state(batch_size, step_shape=shape[2:]) for conv in convolutions)
 
@@ -156,7 +163,7 @@ class GatedResidualBlock(Block):
         return first_mask(previous_mask)
 
     def compute_output_shape(self, input_shape: Any) -> Shape:
-        return self._fitting(input_shape)["x"]
+        return self._layout.shape_from_last(self._fitting(input_shape)["x"])
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"kernel_size": self.kernel_size, "padding": self.padding}
@@ -170,9 +177,11 @@ def _doubled(shape: Any) -> Shape:
     return (*shape[:-1], 2 * shape[-1])
 
 
-def _by_role(input_shape: Any) -> dict[str, Shape]:
+def _by_role(input_shape: Any, layout: Layout) -> dict[str, Shape]:
+    """Returns the shape of each part of the inputs, channels last."""
     shapes = input_shape if _tensors.is_list_of_shapes(input_shape) else [input_shape]
-    x, *others = map(tuple, shapes or [()])
+    shapes = [layout.shape_to_last(shape) for shape in shapes]
+    x, *others = shapes or [()]
     roles = ["x", *("condition" if len(shape) == 2 else "auxiliary" for shape in others)]
     fits = all(
         tf.TensorShape(x[: 1 if len(shape) == 2 else -1]).is_compatible_with(shape[:-1])

@@ -11,7 +11,10 @@ from layers_lib.regularization import Dropout
 
 
 class Block(keras.layers.Layer):
-    """Has one dropout, and gives its parts its own kernel options, policy and trainability."""
+    """Has one dropout, and gives its parts its own kernel options, policy and trainability.
+
+    The parts are channels last, whatever the block's layout.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class Block(keras.layers.Layer):
         return self._part(keras.layers.Dense, name, input_shape, *args, **kwargs)
 
     def _conv(self, name: str, input_shape: Shape, *args: Any, **kwargs: Any) -> Any:
-        return self._part(Conv, name, input_shape, *args, **kwargs)
+        return self._part(Conv, name, input_shape, *args, data_format="channels_last", **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         dropout = {"rate": self.dropout.rate, "seed": self.dropout.seed}

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import keras
 
 from layers_lib import _arguments, _private
+from layers_lib._layout import LayerWithLayout
 from layers_lib.convolution import _decoding, _options, _window
 from layers_lib.convolution._conv import Conv
 from layers_lib.convolution._templates import Reach, Template, check_stepwise, reach_of
@@ -13,7 +14,7 @@ from layers_lib.convolution._window import Padding, Shape, Sizes
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
-class ConvBlock(keras.layers.Layer):
+class ConvBlock(LayerWithLayout):
     """Applies an activation, a convolution and a norm, in that order, once for each kernel size.
 
     `x = norm(Conv(activation(x)))`
@@ -27,6 +28,8 @@ class ConvBlock(keras.layers.Layer):
             a tuple with one for each spatial axis.
         strides: The strides of the first convolution. The others have stride 1.
         padding: As in `Conv`, for every convolution. Keras's default is `"valid"`.
+        data_format: As in `Conv`. A `norm` given by name then works on the channels. One given as a
+            layer sees this layout, so with channels first give it `axis=1`.
         dilation_rates: One number for all the convolutions, or an entry for each, like
             `kernel_sizes`.
         separable: Whether the convolutions are depthwise separable.
@@ -66,10 +69,12 @@ class ConvBlock(keras.layers.Layer):
             full pass gives at inference.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `kernel_sizes` is not a list of one or more sizes, or `dilation_rates` is
             neither one rate nor as long a list.
         ValueError: If `norm` is not a known name, a layer or `None`, or is `"group"` and 8 does not
             divide `filters`.
+        ValueError: If channels are first and `norm` counts its axis from the end.
         ValueError: If `norm` pools an example over a causal axis, as group norm does.
         ValueError: If a `mask` meets a `norm` that pools masked positions with real ones.
         ValueError: If `separable` or `activate_first` is not a boolean.
@@ -104,6 +109,7 @@ class ConvBlock(keras.layers.Layer):
         kernel_sizes: Sequence[Sizes],
         strides: Sizes = 1,
         padding: Padding = "same",
+        data_format: str | None = None,
         dilation_rates: int | Sequence[Sizes] = 1,
         separable: bool = False,
         norm: Any = "layer",
@@ -123,7 +129,7 @@ class ConvBlock(keras.layers.Layer):
         pointwise_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(data_format=data_format, **kwargs)
         self.filters = _arguments.whole_number("filters", filters, minimum=1)
         self.kernel_sizes, self.dilation_rates = _per_convolution(kernel_sizes, dilation_rates)
         self.strides = _window.checked_sizes("strides", strides)
@@ -146,8 +152,9 @@ class ConvBlock(keras.layers.Layer):
             pointwise_constraint=pointwise_constraint,
         )
         _window.check_same_rank(*(pair for pairs in self._geometries() for pair in pairs))
-        self._activation = Template.of_activation(activation)
-        self._norm = None if norm is None else Template.of_norm(norm)
+        self._activation = Template.of_activation(activation).as_activation_in(self._layout)
+        self._given_norm = None if norm is None else Template.of_norm(norm)
+        self._norm = self._given_norm and self._given_norm.as_norm_in(self._layout)
         self._norm_reach = Reach()
         self._built_shape: Shape | None = None
         if self._norm and self._norm.pools_space and "causal" in self.padding:
@@ -157,19 +164,23 @@ class ConvBlock(keras.layers.Layer):
                 "`norm='group'` makes 8 groups, which must divide `filters`. For another number, "
                 f"use `norm=GroupNorm(groups)`. Received: filters={filters}"
             )
-        self.layers = [layer for i in range(len(self.kernel_sizes)) for layer in self._stage(i)]
+        parts = [part for i in range(len(self.kernel_sizes)) for part in self._stage(i)]
+        self.layers = [layer for layer, _ in parts]
+        self._templates = tuple(template for _, template in parts)
         if not self.trainable:  # Keras's constructor does not pass this on.
             for layer in self.layers:
                 layer.trainable = False
 
-    def _stage(self, i: int) -> Iterator[Any]:
+    def _stage(self, i: int) -> Iterator[tuple[Any, Any]]:
+        """Yields each layer with its template, if any. Between them, all is channels last."""
         if (i or self.activate_first) and self._activation.source is not keras.activations.linear:
-            yield self._activation.make(f"activation_{i}", self.dtype_policy)
-        yield Conv(
+            yield self._activation.make(f"activation_{i}", self.dtype_policy), self._activation
+        conv = Conv(
             self.filters,
             self.kernel_sizes[i],
             1 if i else self.strides,
             self.padding,
+            data_format="channels_last",
             dilation_rate=self.dilation_rates[i],
             separable=self.separable,
             use_bias=self._norm is None,
@@ -177,8 +188,9 @@ class ConvBlock(keras.layers.Layer):
             dtype=self.dtype_policy,
             **self._weight_options,
         )
+        yield conv, None
         if self._norm:
-            yield self._norm.make(f"norm_{i}", self.dtype_policy)
+            yield self._norm.make(f"norm_{i}", self.dtype_policy), self._norm
 
     def _geometries(self) -> list[list[tuple[str, Any]]]:
         """Returns each convolution's window, under the names that this layer's users know."""
@@ -202,32 +214,33 @@ class ConvBlock(keras.layers.Layer):
     def build(self, input_shape: Shape) -> None:
         output_shape = self.compute_output_shape(input_shape)
         if self._norm:
-            self._norm_reach = reach_of(self._norm, output_shape)
-        windows = _window.windows_for(tuple(input_shape), *self._geometries()[0])
+            self._norm_reach = reach_of(self._norm, self._layout.shape_to_last(output_shape))
+        shape = self._layout.shape_to_last(input_shape)
+        windows = _window.windows_for(shape, *self._geometries()[0])
         if any(windows[axis - 1].padding == "causal" for axis in self._norm_reach.looks_ahead):
             self._refuse_pooling_norm()
-        x = keras.KerasTensor(input_shape, self.compute_dtype)
-        for layer in self.layers:
-            x = layer(x)
+        x = keras.KerasTensor(shape, self.compute_dtype)
+        for layer, template in zip(self.layers, self._templates, strict=True):
+            x = template.call(layer, x) if template else layer(x)
         self._built_shape = tuple(input_shape)
-        self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={-1: input_shape[-1]})
+        self.input_spec = self._layout.input_spec(input_shape)
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:
+        x = self._layout.to_last(inputs)
         masks = iter(self._masks(inputs, mask))
-        x = inputs
-        for layer in self.layers:
+        for layer, template in zip(self.layers, self._templates, strict=True):
             # A convolution's output carries the new mask to its norm.
             x = (
                 layer(x, mask=next(masks))
                 if isinstance(layer, Conv)
-                else layer(x, training=training)
+                else template.call(layer, x, training=training)
             )
-        return x
+        return self._layout.from_last(x)
 
     def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> tuple[Any, ...]:
         """Returns the state before the first step. The class's docstring has the details."""
         shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
-        state = []
+        shape, state = self._layout.shape_to_last(shape), []
         for layer in self.layers:
             if isinstance(layer, Conv):
                 state.append(layer.initial_state(batch_size, step_shape=shape[2:]))
@@ -241,13 +254,15 @@ class ConvBlock(keras.layers.Layer):
         """Returns the outputs for the next steps, `x`, and the state after them."""
         x, mask = _decoding.steps_and_mask(self, x, mask)
         masks = iter(self._masks(x, mask))
+        x = self._layout.to_last(x)
         before, after = iter(_decoding.states_of(state, len(self.kernel_sizes))), []
-        for layer in self.layers:
+        for layer, template in zip(self.layers, self._templates, strict=True):
             if isinstance(layer, Conv):
                 x, history = layer.step(x, next(before), mask=next(masks))
                 after.append(history)
             else:
-                x = layer(x, training=False)
+                x = template.call(layer, x, training=False)
+        x = self._layout.from_last(x)
         _private.set_mask(x, next(masks))
         return x, tuple(after)
 
@@ -260,7 +275,7 @@ class ConvBlock(keras.layers.Layer):
                 "A `mask` cannot go through a `norm` that pools masked positions with real ones. "
                 f"Use `norm='layer'`. Received: a mask, and norm={self._norm and self._norm.source}"
             )
-        masks = [_window.checked_mask(mask, inputs)]
+        masks = [_window.checked_mask(mask, inputs, self._layout)]
         for geometry in self._geometries():
             windows = _window.windows_for((*masks[-1].shape, self.filters), *geometry)
             masks.append(_window.output_mask(masks[-1], windows))
@@ -272,7 +287,8 @@ class ConvBlock(keras.layers.Layer):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         shape = tuple(input_shape)
         for geometry in self._geometries():
-            shape = _window.output_shape(shape, _window.windows_for(shape, *geometry), self.filters)
+            windows = _window.windows_for(shape, *geometry, layout=self._layout)
+            shape = _window.output_shape(shape, windows, self.filters, self._layout)
         return shape
 
     def get_config(self) -> dict[str, Any]:
@@ -284,7 +300,7 @@ class ConvBlock(keras.layers.Layer):
             "padding": self.padding,
             "dilation_rates": self.dilation_rates,
             "separable": self.separable,
-            "norm": self._norm and self._norm.serialized(),
+            "norm": self._given_norm and self._given_norm.serialized(),
             "activation": self._activation.serialized(),
             "activate_first": self.activate_first,
             **_options.serialized(self._weight_options),

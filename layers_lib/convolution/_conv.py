@@ -14,7 +14,7 @@ from layers_lib.convolution._window import Padding, Shape, Sizes, Window
 
 @keras.saving.register_keras_serializable(package="layers_lib")
 class Conv(DecodingConvolution):
-    """Convolves channels-last inputs along one to three spatial axes, as their rank decides.
+    """Convolves along one to three spatial axes, as the rank of the inputs decides.
 
     Along each axis, `y[i] = activation(sum(x[i * stride + j * dilation - before] @ kernel[j]) +
     bias)`, where `j` runs over the taps and `x` is zero beyond its ends. With
@@ -38,6 +38,10 @@ class Conv(DecodingConvolution):
         strides: The step between windows.
         padding: `"valid"`, `"same"` or `"causal"`, as in `("causal", "same")`. Keras's default is
             `"valid"`.
+        data_format: `"channels_last"`, or `"channels_first"` for inputs and outputs with their
+            channels on axis 1. `None` means Keras's `image_data_format()` when the layer is made,
+            and a stored layer keeps its own. The weights and the mask have the same shapes in both.
+            As in Keras, `activation` sees the outputs in this layout.
         dilation_rate: The step between taps. It may be combined with `strides`.
         separable: Whether to convolve each channel alone, then mix channels position by position.
         groups: Splits the channels and the filters into this many consecutive groups that do not
@@ -71,13 +75,16 @@ class Conv(DecodingConvolution):
             The state is a tensor of the last `span - 1` inputs, zeros at first, so neither its
             shape nor the cost of a step changes. `batch_size` may be a tensor. `step_shape` is the
             inputs' shape without its first two axes, by default the one that the layer was built
-            on. Giving it builds an unbuilt layer.
+            on. Giving it builds an unbuilt layer. With channels first, decoding is along axis 2
+            instead: `step_shape` then leaves out axes 0 and 2, and the state is still channels
+            last.
         step: `step(x, state, *, mask=None)` returns `(y, state)`. `x` holds the next one or more
             steps, and `y` is what the full pass gives for them. With a stride on axis 1, `x` holds
             a multiple of it; where a graph learns otherwise only at run time, that is an
             `InvalidArgumentError`, or NaN under XLA. `mask` is by default the Keras mask of `x`.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `filters`, `groups` or an entry of `kernel_size`, `strides` or
             `dilation_rate` is not a positive whole number.
         ValueError: If `padding` or `activation` is unknown.
@@ -124,6 +131,7 @@ class Conv(DecodingConvolution):
         strides: Sizes = 1,
         padding: Padding = "same",
         *,
+        data_format: str | None = None,
         dilation_rate: Sizes = 1,
         separable: bool = False,
         groups: int = 1,
@@ -143,7 +151,7 @@ class Conv(DecodingConvolution):
         pointwise_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(data_format=data_format, **kwargs)
         self.filters = _arguments.whole_number("filters", filters, minimum=1)
         self.kernel_size = _window.checked_sizes("kernel_size", kernel_size)
         self.strides = _window.checked_sizes("strides", strides)
@@ -179,11 +187,11 @@ class Conv(DecodingConvolution):
         return [(name, getattr(self, name)) for name in names]
 
     def _windows(self, input_shape: Any) -> list[Window]:
-        return _window.windows_for(tuple(input_shape), *self._geometry())
+        return _window.windows_for(tuple(input_shape), *self._geometry(), layout=self._layout)
 
     def build(self, input_shape: Shape) -> None:
         sizes = [window.size for window in self._windows(input_shape)]
-        channels: Any = input_shape[-1]
+        channels: Any = input_shape[self._layout.axis]
         if channels % self.groups:
             raise ValueError(
                 f"`groups` must divide the channels of `inputs`. Received: groups={self.groups}, "
@@ -198,16 +206,12 @@ class Conv(DecodingConvolution):
         self.bias = self._add("bias", self.filters) if self.use_bias else None
         if isinstance(self.activation, keras.layers.Layer) and not self.activation.built:
             self.activation(keras.KerasTensor(self.compute_output_shape(input_shape)))
-        self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={-1: channels})
+        self.input_spec = self._layout.input_spec(input_shape)
         self._built_shape = tuple(input_shape)
 
     def _add(self, name: str, *shape: int) -> Any:
         options = _options.for_weight(name, self._weight_options)
         return self.add_weight(name=name, shape=shape, **options)
-
-    def call(self, inputs: Any, mask: Any = None) -> Any:
-        x = _window.zeroed(tf.cast(inputs, self.compute_dtype), mask)
-        return self._slide(x, self._windows(x.shape), self.compute_output_shape(x.shape))
 
     def _slide(self, x: Any, windows: list[Window], output_shape: Shape) -> Any:
         if self.separable:
@@ -217,18 +221,17 @@ class Conv(DecodingConvolution):
         else:
             x = convolve(x, tf.convert_to_tensor(self.kernel), windows)
         x.set_shape(output_shape)
-        if self.bias is not None:
-            x = tf.nn.bias_add(x, self.bias)
-        return self.activation(x)
+        return x if self.bias is None else tf.nn.bias_add(x, self.bias)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         if previous_mask is None:
             return None
-        mask = _window.checked_mask(previous_mask, inputs)
+        mask = _window.checked_mask(previous_mask, inputs, self._layout)
         return _window.output_mask(mask, self._windows(inputs.shape))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return _window.output_shape(input_shape, self._windows(input_shape), self.filters)
+        windows = self._windows(input_shape)
+        return _window.output_shape(input_shape, windows, self.filters, self._layout)
 
     def get_config(self) -> dict[str, Any]:
         return {

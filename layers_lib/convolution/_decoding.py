@@ -1,4 +1,7 @@
-"""Step-by-step decoding along axis 1. A convolution's state is the inputs that it still reaches."""
+"""Step-by-step decoding along the first spatial axis.
+
+A convolution's state is the inputs that it still reaches, channels last in either layout.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from layers_lib import _arguments, _private
+from layers_lib._layout import LayerWithLayout, layout_of
 from layers_lib._tensors import as_tensor
 from layers_lib._wrapping import require_built
 from layers_lib.convolution import _window
@@ -15,8 +19,8 @@ from layers_lib.convolution._templates import Template, check_stepwise
 from layers_lib.convolution._window import Shape, Window
 
 
-class DecodingConvolution(keras.layers.Layer):
-    """Gives a convolution its two decoding methods, which its own docstring specifies."""
+class DecodingConvolution(LayerWithLayout):
+    """Gives a convolution its call and its decoding methods, which its own docstring specifies."""
 
     _has_plain_kernels = True
     _built_shape: Shape | None = None
@@ -26,24 +30,40 @@ class DecodingConvolution(keras.layers.Layer):
         raise NotImplementedError
 
     def _slide(self, x: Any, windows: list[Window], output_shape: Shape) -> Any:
-        """Returns the layer's outputs, with `windows` in place of its own."""
+        """Returns the outputs before the activation, for `windows`. All is channels last."""
         raise NotImplementedError
+
+    def _outputs(self, x: Any, windows: list[Window], input_shape: Shape) -> Any:
+        shape = self._layout.shape_to_last(self.compute_output_shape(input_shape))
+        return self.activation(self._layout.from_last(self._slide(x, windows, shape)))
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        windows = self._windows(inputs.shape)
+        x = _window.zeroed(self._layout.to_last(tf.cast(inputs, self.compute_dtype)), mask)
+        return self._outputs(x, windows, inputs.shape)
 
     def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
         """Returns the state before the first step: the zeros of the causal padding."""
         shape = sequence_shape(self, self._built_shape, step_shape)
         time = _causal(self._windows(shape)[0])
-        check_stepwise("activation", Template(self.activation), self.compute_output_shape(shape))
-        sizes = [checked_batch_size(batch_size), time.span - 1, *shape[2:]]
+        activation = Template(self.activation).as_activation_in(self._layout)
+        output_shape = self._layout.shape_to_last(self.compute_output_shape(shape))
+        check_stepwise("activation", activation, output_shape)
+        sizes = [
+            checked_batch_size(batch_size),
+            time.span - 1,
+            *self._layout.shape_to_last(shape)[2:],
+        ]
         return tf.zeros(sizes, self.compute_dtype)
 
     def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
         """Returns the outputs for the next steps, `x`, and the state after them."""
         x, mask = steps_and_mask(self, x, mask)
         time, *others = self._windows(x.shape)
-        read, time, state = _advance(_window.zeroed(x, mask), state, _causal(time))
+        steps = _window.zeroed(self._layout.to_last(x), mask)
+        read, time, state = _advance(steps, state, _causal(time))
         with _private.autocast_to(self.compute_dtype):
-            y = self._slide(read, [time, *others], self.compute_output_shape(x.shape))
+            y = self._outputs(read, [time, *others], x.shape)
         _private.set_mask(y, self.compute_mask(x, mask))
         return y, state
 
@@ -57,33 +77,46 @@ def checked_batch_size(batch_size: Any) -> Any:
 def sequence_shape(layer: Any, built_shape: Shape | None, step_shape: Any) -> Shape:
     """Returns the shape of the sequences that `layer` is to decode, and builds it if need be."""
     if step_shape is None:
-        if built_shape is None or None in built_shape[2:]:
+        if built_shape is None or None in step_shape_of(layer, built_shape):
             raise ValueError(
                 f"Layer {layer.name!r} was not built on known sizes. Give `initial_state` the "
                 "shape of one step, as in `step_shape=(width, channels)`. Received: "
                 f"step_shape=None, and a layer built for {built_shape}"
             )
-        return (None, None, *built_shape[2:])
+        return shape_of_steps(layer, step_shape_of(layer, built_shape))
     if not (_window.is_sequence(step_shape) or isinstance(step_shape, tf.TensorShape)):
         raise ValueError(
-            "`step_shape` must be the shape of the inputs without their first two axes, as in "
+            "`step_shape` must be the shape of the inputs without batch and steps, as in "
             f"`(channels,)`. Received: step_shape={step_shape!r}"
         )
-    shape = (None, None, *(_arguments.whole_number("step_shape", n, minimum=1) for n in step_shape))
+    sizes = [_arguments.whole_number("step_shape", n, minimum=1) for n in step_shape]
+    shape, channels = shape_of_steps(layer, sizes), layout_of(layer).axis
     if built_shape is None:
         layer.build(shape)
-    elif (len(shape), shape[-1]) != (len(built_shape), built_shape[-1]):
+    elif (len(shape), shape[channels]) != (len(built_shape), built_shape[channels]):
         raise ValueError(
             "`step_shape` must have the rank and channels that the layer was built for, "
-            f"{built_shape[2:]}. Received: step_shape={step_shape!r}"
+            f"{step_shape_of(layer, built_shape)}. Received: step_shape={step_shape!r}"
         )
     return shape
+
+
+def step_shape_of(layer: Any, shape: Shape) -> Shape:
+    """Returns `shape` without the batch axis, and the axis along which `layer` decodes."""
+    time = layout_of(layer).time_axis
+    return (*shape[1:time], *shape[time + 1 :])
+
+
+def shape_of_steps(layer: Any, step_shape: Sequence[int | None]) -> Shape:
+    """Undoes `step_shape_of`, with both sizes unknown."""
+    before = layout_of(layer).time_axis - 1
+    return (None, *step_shape[:before], None, *step_shape[before:])
 
 
 def _causal(window: Window) -> Window:
     if window.padding != "causal" and window.size > 1:
         raise ValueError(
-            "Decoding needs `padding='causal'` on axis 1, or a single tap there. "
+            "Decoding needs `padding='causal'` on the first spatial axis, or a single tap there. "
             f"Received: padding={window.padding!r} and {window.size} taps"
         )
     return window
@@ -93,10 +126,12 @@ def steps_and_mask(layer: Any, x: Any, mask: Any) -> tuple[Any, Any]:
     """Returns `x` in the compute dtype, and `mask` or else the Keras mask of `x`."""
     require_built(layer)
     steps, built = as_tensor(x, layer.compute_dtype), layer._built_shape
-    if steps.shape.rank != len(built) or steps.shape[-1] != built[-1] or steps.shape[1] == 0:
+    layout, shape = layout_of(layer), steps.shape
+    channels, time = built[layout.axis], layout.time_axis
+    if shape.rank != len(built) or shape[layout.axis] != channels or shape[time] == 0:
         raise ValueError(
-            f"`x` must have {len(built)} axes, one or more steps and {built[-1]} channels. "
-            f"One step keeps its axis, as in `x[:, t : t + 1]`. Received: x of shape {steps.shape}"
+            f"`x` must have {len(built)} axes, one or more steps and {channels} channels. One step "
+            f"keeps its axis, as in `x[{':, ' * time}t : t + 1]`. Received: x of shape {shape}"
         )
     return steps, _private.get_mask(x) if mask is None else mask
 
@@ -133,9 +168,9 @@ def checked_state(state: Any, x: Any, sizes: Sequence[int | None], dtype: Any) -
 
 def _in_whole_strides(x: Any, stride: int) -> Any:
     """Refuses part of a stride, after which the next outputs would be out of phase."""
-    message = f"`x` must hold a multiple of {stride} steps, the `strides` of axis 1. Received:"
+    message = f"`x` must hold a multiple of {stride} steps, the `strides` along them. Received:"
     if x.shape[1] is not None and x.shape[1] % stride:
-        raise ValueError(f"{message} x of shape {x.shape}")
+        raise ValueError(f"{message} {x.shape[1]} steps")
     if x.shape[1] is not None or stride == 1:
         return x
     steps = tf.shape(x)[1]

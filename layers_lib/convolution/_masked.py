@@ -35,6 +35,7 @@ class MaskedConv(Affine, DecodingConvolution):
         kernel_size: The odd number of taps: one for all spatial axes, or a tuple with one for each.
         mask_type: `"A"` or `"B"`.
         colors: The number of values at one position that are predicted in turn.
+        data_format: As in `Conv`.
         use_bias: Whether to add `bias`.
         activation: A Keras activation, by name or as a callable.
         kernel_initializer: As in Keras.
@@ -58,6 +59,7 @@ class MaskedConv(Affine, DecodingConvolution):
             row, step from one state again as each of its values is filled in.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `filters` or `colors` is not a positive whole number.
         ValueError: If an entry of `kernel_size` is not odd.
         ValueError: If `mask_type` or `activation` is unknown, or `use_bias` is not a boolean.
@@ -87,6 +89,7 @@ class MaskedConv(Affine, DecodingConvolution):
         *,
         mask_type: str = "B",
         colors: int = 1,
+        data_format: str | None = None,
         use_bias: bool = True,
         activation: Any = None,
         kernel_initializer: Any = "glorot_uniform",
@@ -100,6 +103,7 @@ class MaskedConv(Affine, DecodingConvolution):
         super().__init__(
             activation,
             use_bias,
+            data_format=data_format,
             kernel_initializer=kernel_initializer,
             bias_initializer=bias_initializer,
             kernel_regularizer=kernel_regularizer,
@@ -124,7 +128,7 @@ class MaskedConv(Affine, DecodingConvolution):
 
     def _centered_windows(self, input_shape: Any) -> list[Window]:
         geometry = ("kernel_size", self.kernel_size), ("strides", 1), ("padding", "same")
-        return _window.windows_for(tuple(input_shape), *geometry)
+        return _window.windows_for(tuple(input_shape), *geometry, layout=self._layout)
 
     def _windows(self, input_shape: Any) -> list[Window]:
         """Leaves out the rows below the centre, which are all hidden."""
@@ -133,7 +137,7 @@ class MaskedConv(Affine, DecodingConvolution):
 
     def build(self, input_shape: Shape) -> None:
         sizes = [window.size for window in self._centered_windows(input_shape)]
-        channels: Any = input_shape[-1]
+        channels: Any = input_shape[self._layout.axis]
         if channels % self.colors:
             raise ValueError(
                 f"`colors` must divide the channels of `inputs`. Received: colors={self.colors}, "
@@ -143,7 +147,7 @@ class MaskedConv(Affine, DecodingConvolution):
         self._used_entries = self._visible(sizes, channels)
         if isinstance(zero_mean := self.kernel.constraint, ZeroMean):
             self.kernel.constraint = lambda kernel: zero_mean._centered(kernel, self._used_entries)
-        self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={-1: channels})
+        self.input_spec = self._layout.input_spec(input_shape)
         self._built_shape = tuple(input_shape)
 
     def _visible(self, sizes: Sequence[int], channels: int) -> Any:
@@ -152,18 +156,15 @@ class MaskedConv(Affine, DecodingConvolution):
         at_centre = read[:, None] < own + (self.mask_type == "B")
         return np.where(taps == taps.size // 2, at_centre, taps < taps.size // 2)
 
-    def call(self, inputs: Any, mask: Any = None) -> Any:
-        x = _window.zeroed(tf.cast(inputs, self.compute_dtype), mask)
-        return self._slide(x, self._windows(x.shape), self.compute_output_shape(x.shape))
-
     def _slide(self, x: Any, windows: list[Window], output_shape: Shape) -> Any:
         kernel = tf.where(self._used_entries, self.kernel, tf.zeros((), x.dtype))
         y = convolve(x, kernel[: windows[0].size], windows)
         y.set_shape(output_shape)
-        return self.activation(self._biased(y))
+        return self._biased(y)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return _window.output_shape(input_shape, self._windows(input_shape), self.filters)
+        windows = self._windows(input_shape)
+        return _window.output_shape(input_shape, windows, self.filters, self._layout)
 
     def get_config(self) -> dict[str, Any]:
         names = ("filters", "kernel_size", "mask_type", "colors")

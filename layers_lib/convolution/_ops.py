@@ -40,8 +40,8 @@ def _long_enough(x: Any, windows: Sequence[Window]) -> Any:
         if x.shape[axis] is None and window.padding == "valid" and window.span > 1:
             length = tf.shape(x)[axis]
             message = (
-                f"`inputs` needs at least {window.span} positions on axis {axis}, where `padding` "
-                "is 'valid'. Received:"
+                f"`inputs` needs at least {window.span} positions on spatial axis {axis}, where "
+                "`padding` is 'valid'. Received:"
             )
             with tf.control_dependencies([tf.Assert(length >= window.span, [message, length])]):
                 x = tf.identity(x)

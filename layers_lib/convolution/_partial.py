@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments, _tensors
+from layers_lib import _arguments, _ragged, _tensors
+from layers_lib._layout import LayerWithLayout, Layout
 from layers_lib._wrapping import first_mask
 from layers_lib.convolution import _window
 from layers_lib.convolution._affine import Affine
@@ -16,7 +17,7 @@ from layers_lib.convolution._window import Padding, Shape, Sizes, Window
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
-class PartialConv(Affine):
+class PartialConv(Affine, LayerWithLayout):
     """Convolves the known part of an image, and scales each window up to make good its holes.
 
     `y = activation(convolve(x * known) * size / count + bias)`
@@ -32,6 +33,7 @@ class PartialConv(Affine):
         kernel_size: As in `Conv`.
         strides: As in `Conv`.
         padding: As in `Conv`.
+        data_format: As in `Conv`. It holds for `x` and `known` alike.
         use_bias: Whether to add `bias`.
         dilation_rate: As in `Conv`.
         activation: A Keras activation, by name or as a callable.
@@ -54,6 +56,7 @@ class PartialConv(Affine):
         in ones and zeros. Both are in the layer's compute dtype.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `Conv` would refuse one of the arguments.
         ValueError: If `inputs` is not a list of two tensors of those shapes, with 1 to 3 spatial
             axes.
@@ -81,6 +84,7 @@ class PartialConv(Affine):
         strides: Sizes = 1,
         padding: Padding = "same",
         *,
+        data_format: str | None = None,
         use_bias: bool = True,
         dilation_rate: Sizes = 1,
         activation: Any = None,
@@ -95,6 +99,7 @@ class PartialConv(Affine):
         super().__init__(
             activation,
             use_bias,
+            data_format=data_format,
             kernel_initializer=kernel_initializer,
             bias_initializer=bias_initializer,
             kernel_regularizer=kernel_regularizer,
@@ -115,24 +120,29 @@ class PartialConv(Affine):
         return [(name, getattr(self, name)) for name in names]
 
     def _windows(self, shapes: Any) -> list[Window]:
-        if not _is_image_and_holes(shapes):
+        if not _is_image_and_holes(shapes, self._layout):
             raise ValueError(
                 "`inputs` must be a list `[x, known]`, where `known` has the shape of `x`, with "
                 f"its channels, one channel or no channel axis. Received: inputs of shape {shapes}"
             )
-        return _window.windows_for(tuple(shapes[0]), *self._geometry())
+        return _window.windows_for(tuple(shapes[0]), *self._geometry(), layout=self._layout)
 
     def build(self, input_shape: Any) -> None:
-        sizes, channels = [w.size for w in self._windows(input_shape)], input_shape[0][-1]
+        sizes = [window.size for window in self._windows(input_shape)]
+        channels = input_shape[0][self._layout.axis]
         output_shape, _ = self.compute_output_shape(input_shape)
         self._add_weights((*sizes, channels, self.filters), output_shape)
-        self.input_spec = [keras.InputSpec(ndim=len(input_shape[0]), axes={-1: channels}), None]
+        self.input_spec = [self._layout.input_spec(input_shape[0]), None]
 
     def call(self, inputs: Sequence[Any], mask: Any = None) -> tuple[Any, Any]:
+        _ragged.refuse(inputs)
         shapes = keras.tree.map_structure(lambda tensor: tuple(tensor.shape), inputs)
-        windows = self._windows(shapes)
-        x, known = tf.cast(inputs[0], self.compute_dtype), tf.cast(inputs[1], tf.bool)
-        known = known if known.shape.rank == x.shape.rank else known[..., None]
+        windows, layout = self._windows(shapes), self._layout
+        x, known = (
+            layout.to_last(tf.cast(inputs[0], self.compute_dtype)),
+            tf.cast(inputs[1], tf.bool),
+        )
+        known = layout.to_last(known) if known.shape.rank == x.shape.rank else known[..., None]
         if (real := first_mask(mask)) is not None:
             known &= _window.checked_mask(real, x)[..., None]
 
@@ -144,8 +154,9 @@ class PartialConv(Affine):
 
         zero = tf.zeros((), x.dtype)
         total = convolve(tf.where(known, x, zero), tf.convert_to_tensor(self.kernel), windows)
-        y = self.activation(self._biased(tf.cast(tf.cast(total, wide) * ratio, x.dtype)))
-        outputs = tf.where(count > 0, y, zero), tf.cast(count > 0, x.dtype)
+        y = self._biased(tf.cast(tf.cast(total, wide) * ratio, x.dtype))
+        y, filled = self.activation(layout.from_last(y)), layout.from_last(count) > 0
+        outputs = tf.where(filled, y, zero), tf.cast(filled, x.dtype)
         for output, shape in zip(outputs, self.compute_output_shape(shapes), strict=True):
             output.set_shape(shape)
         return outputs
@@ -154,21 +165,25 @@ class PartialConv(Affine):
         if (real := first_mask(previous_mask)) is None:
             return None
         windows = self._windows([tuple(tensor.shape) for tensor in inputs])
-        return (_window.output_mask(_window.checked_mask(real, inputs[0]), windows),) * 2
+        real = _window.checked_mask(real, inputs[0], self._layout)
+        return (_window.output_mask(real, windows),) * 2
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Shape, Shape]:
         windows = self._windows(input_shape)
-        y, known = (_window.output_shape(input_shape[0], windows, n) for n in (self.filters, 1))
+        y, known = (
+            _window.output_shape(input_shape[0], windows, n, self._layout)
+            for n in (self.filters, 1)
+        )
         return y, known
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "filters": self.filters, **dict(self._geometry())}
 
 
-def _is_image_and_holes(shapes: Any) -> bool:
+def _is_image_and_holes(shapes: Any, layout: Layout) -> bool:
     if not _tensors.is_list_of_shapes(shapes) or len(shapes) != 2 or not len(shapes[0]):
         return False
-    (*positions, channels), known = shapes
-    if len(known) == len(positions) + 1 and known[-1] in (1, channels):
-        known = known[:-1]
+    (*positions, channels), known = layout.shape_to_last(shapes[0]), shapes[1]
+    if len(known) == len(positions) + 1 and layout.shape_to_last(known)[-1] in (1, channels):
+        known = layout.shape_to_last(known)[:-1]
     return bool(tf.TensorShape(positions).is_compatible_with(known))

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from layers_lib import _arguments
+from layers_lib._layout import LayerWithLayout
 from layers_lib.convolution import _pool_ops, _window
 from layers_lib.convolution._window import Padding, Shape, Sizes, Window
 
@@ -13,7 +14,7 @@ _MODES = {"max": _pool_ops.window_maxima, "average": _pool_ops.window_means}
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
-class Pool(keras.layers.Layer):
+class Pool(LayerWithLayout):
     """Takes each channel's maximum or mean over windows along one to three spatial axes.
 
     The windows lie where those of `Conv` do, so a causal output `i` sees nothing after input
@@ -31,6 +32,7 @@ class Pool(keras.layers.Layer):
             or a tuple with one for each.
         strides: The step between windows. `None` means `pool_size`.
         padding: `"valid"`, `"same"` or `"causal"`, as in `Conv`, whose default is `"same"`.
+        data_format: As in `Conv`.
         mode: `"max"` or `"average"`.
 
     Call arguments:
@@ -42,6 +44,7 @@ class Pool(keras.layers.Layer):
         `Float[batch *new_space channels]`, in the layer's compute dtype.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If an entry of `pool_size` or `strides` is not a positive whole number.
         ValueError: If `padding` or `mode` is unknown.
         ValueError: If the tuples among `pool_size`, `strides` and `padding` are not for one number
@@ -73,9 +76,10 @@ class Pool(keras.layers.Layer):
         padding: Padding = "valid",
         *,
         mode: str = "max",
+        data_format: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(data_format=data_format, **kwargs)
         self.pool_size = _window.checked_sizes("pool_size", pool_size)
         self.strides = _window.checked_sizes("strides", pool_size if strides is None else strides)
         self.padding = _window.checked_padding(padding)
@@ -86,27 +90,29 @@ class Pool(keras.layers.Layer):
         return [(name, getattr(self, name)) for name in ("pool_size", "strides", "padding")]
 
     def _windows(self, input_shape: Any) -> list[Window]:
-        return _window.windows_for(tuple(input_shape), *self._geometry())
+        return _window.windows_for(tuple(input_shape), *self._geometry(), layout=self._layout)
 
     def build(self, input_shape: Shape) -> None:
         self._windows(input_shape)  # Refuses a bad shape.
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
         windows = self._windows(inputs.shape)
-        real = None if mask is None else tf.expand_dims(_window.checked_mask(mask, inputs), -1)
-        y = _MODES[self.mode](tf.cast(inputs, self.compute_dtype), real, windows)
+        x = self._layout.to_last(tf.cast(inputs, self.compute_dtype))
+        real = None if mask is None else tf.expand_dims(_window.checked_mask(mask, x), -1)
+        y = self._layout.from_last(_MODES[self.mode](x, real, windows))
         y.set_shape(self.compute_output_shape(inputs.shape))
         return y
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         if previous_mask is None:
             return None
-        mask = _window.checked_mask(previous_mask, inputs)
+        mask = _window.checked_mask(previous_mask, inputs, self._layout)
         return _window.output_mask(mask, self._windows(inputs.shape))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        channels: Any = input_shape[-1]
-        return _window.output_shape(input_shape, self._windows(input_shape), channels)
+        windows = self._windows(input_shape)
+        channels: Any = input_shape[self._layout.axis]
+        return _window.output_shape(input_shape, windows, channels, self._layout)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **dict(self._geometry()), "mode": self.mode}

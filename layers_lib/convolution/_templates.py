@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from layers_lib._private import copy_of_lambda, set_mask
+from layers_lib._layout import CHANNELS_LAST, Layout
+from layers_lib._private import copy_of_lambda, get_mask, set_mask
 from layers_lib.convolution import _options
 from layers_lib.normalization import GroupNorm, InstanceNorm, LayerNorm
 
@@ -20,6 +22,13 @@ _NORMS = {
     "batch": keras.layers.BatchNormalization,
 }
 _POOLING_NORMS = (GroupNorm, InstanceNorm, keras.layers.GroupNormalization)
+_NORMS_WITH_AN_AXIS = (
+    *_NORMS.values(),
+    keras.layers.GroupNormalization,
+    keras.layers.LayerNormalization,
+    keras.layers.RMSNormalization,
+    keras.layers.UnitNormalization,
+)
 _KERAS_ACTIVATIONS = [value for value in vars(keras.activations).values() if callable(value)]
 
 Measured = TypeVar("Measured")
@@ -31,9 +40,11 @@ class Template:
 
     Attributes:
         source: The name of a norm, an activation function, or an unbuilt layer.
+        layout: The layout in which its layers expect their inputs.
     """
 
     source: Any
+    layout: Layout = CHANNELS_LAST
 
     @classmethod
     def of_norm(cls, norm: Any) -> "Template":
@@ -52,6 +63,39 @@ class Template:
     def of_activation(cls, activation: Any) -> "Template":
         source = _options.resolved("activation", activation)
         return cls(_copy(source, source.name) if isinstance(source, keras.layers.Layer) else source)
+
+    def as_activation_in(self, layout: Layout) -> "Template":
+        """An activation sees its layer's layout, as in Keras, unless that cannot matter."""
+        if layout == CHANNELS_LAST or (
+            self.source in _KERAS_ACTIVATIONS
+            and "axis" not in inspect.signature(self.source).parameters
+        ):
+            return self
+        return Template(self.source, layout)
+
+    def as_norm_in(self, layout: Layout) -> "Template":
+        """A name means a norm of the channels. A layer counts its `axis` in `layout`."""
+        if layout == CHANNELS_LAST or isinstance(self.source, str):
+            return self
+        if type(self.source) in _NORMS_WITH_AN_AXIS:
+            axes = keras.tree.flatten(self.source.axis)
+            if min(axes) < 0:
+                raise ValueError(
+                    "In a channels-first block, `norm` must count its `axis` from the front. Give "
+                    f"it `axis=1` for the channels. Received: a norm with axis={self.source.axis}"
+                )
+            if axes == [layout.axis]:  # Keras's norms can place a mask only with channels last.
+                config = self.source.get_config() | {"axis": -1}
+                return Template(type(self.source).from_config(config))
+        return Template(self.source, layout)
+
+    def call(self, layer: Any, x: Any, **keywords: Any) -> Any:
+        """Calls a layer that it made on `x`, which is channels last, as the result is."""
+        if self.layout == CHANNELS_LAST:
+            return layer(x, **keywords)
+        moved = self.layout.from_last(x)
+        set_mask(moved, mask_for(layer, get_mask(x), self.layout))
+        return self.layout.to_last(layer(moved, **keywords))
 
     def make(self, name: str, policy: Any) -> Any:
         if isinstance(self.source, keras.layers.Layer):
@@ -72,6 +116,13 @@ class Template:
         if isinstance(self.source, str):
             return self.source
         return keras.activations.serialize(self.source)
+
+
+def mask_for(layer: Any, mask: Any, layout: Layout) -> Any:
+    """Returns a mask of positions as `layer` takes it: `LayerNorm`'s is of the leading axes."""
+    if mask is None or layout == CHANNELS_LAST or not isinstance(layer, LayerNorm):
+        return mask
+    return tf.expand_dims(mask, layout.axis)
 
 
 def _copy(layer: Any, name: str) -> Any:
@@ -98,14 +149,19 @@ def reach_of(norm: Template, input_shape: tuple[int | None, ...]) -> Reach:
     """Tries a copy of `norm` on a small input, so that anyone's layer is judged by what it does."""
     if isinstance(norm.source, str):  # The block has refused any that pools a causal axis.
         return Reach()
-    return _in_isolation(_measure_reach, norm.make("probe", "float32"), input_shape)
+    return _in_isolation(_measure_reach, _Probe(norm), input_shape)
+
+
+def is_stepwise(part: Template, input_shape: tuple[int | None, ...]) -> bool:
+    """Whether `part` treats each step of channels-last inputs alone, and all alike."""
+    if part.layout == CHANNELS_LAST and part.source in ("layer", "batch", *_KERAS_ACTIVATIONS):
+        return True
+    return _in_isolation(_measure_stepwise, _Probe(part), input_shape)
 
 
 def check_stepwise(name: str, part: Template, input_shape: tuple[int | None, ...]) -> None:
     """Refuses to decode through a layer or function whose output at one step depends on others."""
-    if part.source in ("layer", "batch", *_KERAS_ACTIVATIONS):
-        return
-    if not _in_isolation(_is_stepwise, part.make("probe", "float32"), input_shape):
+    if not is_stepwise(part, input_shape):
         raise ValueError(
             f"Decoding needs `{name}` to treat each step alone, and all alike: it keeps no state "
             f"for it. Received: {name}={part.source}"
@@ -118,30 +174,39 @@ def _in_isolation(measure: Callable[..., Measured], *args: Any) -> Measured:
         return thread.submit(measure, *args).result()
 
 
-def _prepared(probe: Any, shape: Sequence[int]) -> Any:
-    """Builds `probe`, and returns an input for it."""
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=shape)
-    probe(x)
-    for weight in probe.trainable_weights:  # A scale that starts at zero would hide everything.
-        weight.assign(rng.uniform(0.5, 1.5, weight.shape))
-    return x
+class _Probe:
+    """A template's layer, called at inference on channels-last inputs."""
+
+    def __init__(self, template: Template) -> None:
+        self._template, self.layer = template, template.make("probe", "float32")
+
+    def __call__(self, x: Any) -> Any:
+        return np.asarray(self._template.call(self.layer, x, training=False))
+
+    def prepared(self, shape: Sequence[int]) -> Any:
+        """Builds the layer, and returns an input for it."""
+        rng = np.random.default_rng(0)
+        x = rng.normal(size=shape)
+        self(x)
+        for weight in self.layer.trainable_weights:  # A scale of zero would hide everything.
+            weight.assign(rng.uniform(0.5, 1.5, weight.shape))
+        return x
 
 
-def _is_stepwise(probe: Any, input_shape: tuple[int | None, ...]) -> bool:
+def _measure_stepwise(probe: _Probe, input_shape: tuple[int | None, ...]) -> bool:
     try:
-        x = _prepared(probe, (1, 4, *(size or 4 for size in input_shape[2:])))
-        steps = np.concatenate([probe(x[:, t : t + 1], training=False) for t in range(4)], axis=1)
+        x = probe.prepared((1, 4, *(size or 4 for size in input_shape[2:])))
+        steps = np.concatenate([probe(x[:, t : t + 1]) for t in range(4)], axis=1)
     except (ValueError, tf.errors.InvalidArgumentError):  # It is tied to the length.
         return False
-    whole = np.asarray(probe(x, training=False))
+    whole = probe(x)
     return steps.shape == whole.shape and np.allclose(steps, whole, 1e-3, 1e-4, equal_nan=True)
 
 
-def _measure_reach(probe: Any, input_shape: tuple[int | None, ...]) -> Reach:
+def _measure_reach(probe: _Probe, input_shape: tuple[int | None, ...]) -> Reach:
     spatial_axes = range(1, len(input_shape) - 1)
     try:
-        x = _prepared(probe, (1, *[4] * len(spatial_axes), input_shape[-1] or 1))
+        x = probe.prepared((1, *[4] * len(spatial_axes), input_shape[-1] or 1))
     except ValueError:  # It is tied to the spatial sizes, so assume the worst.
         return Reach(frozenset(spatial_axes), reads_padding=True)
 
@@ -150,9 +215,9 @@ def _measure_reach(probe: Any, input_shape: tuple[int | None, ...]) -> Reach:
         outputs = []
         for values in (x, np.where(real[..., None], x, 10 * x + 10)):
             tensor = tf.constant(values, tf.float32)
-            if masked and probe.supports_masking:
+            if masked and probe.layer.supports_masking:
                 set_mask(tensor, tf.constant(real))
-            outputs.append(np.asarray(probe(tensor, training=False))[real])
+            outputs.append(probe(tensor)[real])
         return not np.allclose(outputs[0], outputs[1], atol=1e-4, equal_nan=True)
 
     axes = frozenset(axis for axis in spatial_axes if last_position_matters(axis, masked=False))

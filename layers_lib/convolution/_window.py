@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from layers_lib import _arguments
+from layers_lib._layout import CHANNELS_LAST, Layout
 
 Shape = tuple[int | None, ...]
 Sizes = int | Sequence[int]
@@ -89,13 +90,16 @@ def check_same_rank(*arguments: tuple[str, Any]) -> None:
         raise ValueError(f"Arguments given per axis must have the same length. Received: {listed}")
 
 
-def windows_for(input_shape: Shape, *arguments: tuple[str, Any]) -> list[Window]:
+def windows_for(
+    input_shape: Shape, *arguments: tuple[str, Any], layout: Layout = CHANNELS_LAST
+) -> list[Window]:
     """Returns each spatial axis's window, from `(name, value)` pairs in `Window`'s order."""
     rank = len(input_shape) - 2
-    if not 1 <= rank <= 3 or not isinstance(input_shape[-1], int) or not input_shape[-1]:
+    channels = input_shape[layout.axis] if 1 <= rank <= 3 else None
+    if not isinstance(channels, int) or not channels:
         raise ValueError(
             "`inputs` must be one tensor with a batch axis, 1 to 3 spatial axes and a known number "
-            f"of channels, in that order. Received: inputs of shape {input_shape}"
+            f"of channels on axis {layout.axis}. Received: inputs of shape {input_shape}"
         )
     for name, value in arguments:
         if isinstance(value, tuple) and len(value) != rank:
@@ -105,7 +109,7 @@ def windows_for(input_shape: Shape, *arguments: tuple[str, Any]) -> list[Window]
             )
     columns = [value if isinstance(value, tuple) else (value,) * rank for _, value in arguments]
     windows = [Window(*row) for row in zip(*columns, strict=True)]
-    for axis, window in enumerate(windows, start=1):
+    for axis, window in enumerate(windows, start=layout.time_axis):
         length, least = input_shape[axis], window.span if window.padding == "valid" else 1
         if length is not None and length < least:
             raise ValueError(
@@ -116,15 +120,18 @@ def windows_for(input_shape: Shape, *arguments: tuple[str, Any]) -> list[Window]
     return windows
 
 
-def output_shape(input_shape: Shape, windows: Sequence[Window], filters: int) -> Shape:
-    axes = zip(windows, input_shape[1:-1], strict=True)
-    return (input_shape[0], *(window.output_length(length) for window, length in axes), filters)
+def output_shape(
+    input_shape: Shape, windows: Sequence[Window], filters: int, layout: Layout = CHANNELS_LAST
+) -> Shape:
+    batch, *space, _ = layout.shape_to_last(input_shape)
+    lengths = (window.output_length(length) for window, length in zip(windows, space, strict=True))
+    return layout.shape_from_last((batch, *lengths, filters))
 
 
-def checked_mask(mask: Any, inputs: Any) -> Any:
+def checked_mask(mask: Any, inputs: Any, layout: Layout = CHANNELS_LAST) -> Any:
     """Returns `mask` as booleans. Broadcasting one of another shape would hide a mistake."""
     mask = keras.ops.cast(mask, "bool")
-    positions = tuple(inputs.shape[:-1])
+    positions = layout.shape_to_last(inputs.shape)[:-1]
     if not tf.TensorShape(positions).is_compatible_with(mask.shape):
         raise ValueError(
             f"`mask` must have the shape of `inputs` without its channels, {positions}. "
@@ -147,7 +154,8 @@ def output_mask(mask: Any, windows: Sequence[Window]) -> Any:
             raise ValueError(
                 "A `mask` cannot go through `padding='same'` with `strides` above 1: its alignment "
                 "depends on the length, so padding would move the real outputs. Use "
-                f"`padding='causal'`. Received: a mask, and stride {window.stride} on axis {axis}"
+                f"`padding='causal'`. Received: a mask, and stride {window.stride} on spatial "
+                f"axis {axis}"
             )
         deciding = window if window.padding == "valid" else Window(1, window.stride)
         if deciding.size > 1 or deciding.stride > 1:

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments, _tensors
+from layers_lib import _arguments, _ragged, _tensors
+from layers_lib._layout import Layout
 from layers_lib.normalization._groups import standardize_groups
 
 Shape = Sequence[int | None]
@@ -15,8 +16,9 @@ Shape = Sequence[int | None]
 class _OverPositions(keras.layers.Layer):
     """A norm whose statistics span an example's positions and a group of its channels."""
 
-    def __init__(self, epsilon: float, center: bool, scale: bool, **kwargs: Any) -> None:
+    def __init__(self, axis: int, epsilon: float, center: bool, scale: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.axis = _arguments.whole_number("axis", axis)
         self.epsilon = _arguments.real_number("epsilon", epsilon, minimum=0)
         self.center = _arguments.boolean("center", center)
         self.scale = _arguments.boolean("scale", scale)
@@ -24,43 +26,52 @@ class _OverPositions(keras.layers.Layer):
         # Rounding to 16 bits first would lose the spread around a large mean, or overflow.
         self.autocast = False
 
-    def _layout(self, input_shape: Shape) -> tuple[int, int]:
+    def _grouping(self, input_shape: Shape) -> tuple[int, int]:
         """Returns the number of groups and their size, or refuses the shape."""
         raise NotImplementedError
 
     def build(self, input_shape: Shape) -> None:
-        self._layout(input_shape)
-        channels = input_shape[-1]
+        self._grouping(input_shape)
+        channels = input_shape[self.axis]
         self.gamma = self._add_weight("gamma", channels, "ones") if self.scale else None
         self.beta = self._add_weight("beta", channels, "zeros") if self.center else None
-        self.input_spec = keras.InputSpec(axes={-1: channels})
+        self.input_spec = keras.InputSpec(axes={self.axis: channels})
 
     def _add_weight(self, name: str, channels: int | None, initializer: str) -> Any:
         return self.add_weight(name=name, shape=[channels], initializer=initializer, autocast=False)
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
-        x = _tensors.as_tensor(inputs)
-        if x.shape.rank and x.shape[-1] is None:
-            x = tf.ensure_shape(x, [*x.shape[:-1], self.input_spec.axes[-1]])
-        layout = self._layout(() if x.shape.rank is None else x.shape)
+        layout, channels = Layout(self.axis), self.input_spec.axes[self.axis]
+        if _ragged.is_ragged(inputs) and self.axis not in (-1, inputs.shape.rank - 1):
+            _ragged.refuse(inputs, "Unless `axis` is the last, `inputs`")
+        x, mask, restore = _ragged.as_dense(inputs, mask, depth=channels)
+        x = _tensors.as_tensor(x)
+        shape = [] if x.shape.rank is None else x.shape.as_list()
+        if -len(shape) <= self.axis < len(shape) and shape[self.axis] is None:
+            shape[self.axis] = channels
+            x = tf.ensure_shape(x, shape)
+        grouping = self._grouping(shape)
+        x = layout.to_last(x)
         wide = _tensors.wide_dtype(_tensors.float_dtype(x.dtype), self.compute_dtype)
         gamma, beta = (
-            absent(layout, wide) if w is None else tf.reshape(_tensors.as_tensor(w, wide), layout)
+            absent(grouping, wide)
+            if w is None
+            else tf.reshape(_tensors.as_tensor(w, wide), grouping)
             for w, absent in ((self.gamma, tf.ones), (self.beta, tf.zeros))
         )
         if mask is not None:
             mask = _tensors.leading("mask", _tensors.as_tensor(mask, tf.bool), x.shape[:-1])
             mask = mask[..., None]
         y = standardize_groups(tf.cast(x, wide), gamma, beta, self.epsilon, mask)
-        return tf.cast(y, self.compute_dtype)
+        return restore(layout.from_last(tf.cast(y, self.compute_dtype)))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        self._layout(input_shape)
+        self._grouping(input_shape)
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        options = {"epsilon": self.epsilon, "center": self.center, "scale": self.scale}
-        return {**super().get_config(), **options}
+        names = ("axis", "epsilon", "center", "scale")
+        return super().get_config() | {name: getattr(self, name) for name in names}
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
@@ -78,12 +89,15 @@ class GroupNorm(_OverPositions):
 
     Args:
         groups: The number of groups, each of consecutive channels. Keras's default is 32.
+        axis: The axis of the channels. As in Keras, it does not follow `image_data_format()`. The
+            mask has all the other axes.
         epsilon: Added to the variance. Keras's default is 1e-3.
         center: Whether to add `beta`.
         scale: Whether to multiply by `gamma`.
 
     Call arguments:
-        inputs: `Float[batch *positions channels]`. Only the number of channels must be known.
+        inputs: `Float[batch *positions channels]`. Only the number of channels must be known. With
+            the channels last, it may be ragged, and then so are the outputs.
         mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask
             is passed on.
 
@@ -92,6 +106,7 @@ class GroupNorm(_OverPositions):
 
     Raises:
         ValueError: If `groups` is not a positive whole number that divides the channels.
+        ValueError: If `axis` is not an axis of the inputs after the first.
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `center` or `scale` is neither true nor false.
         ValueError: If `inputs` lacks a batch axis or a known number of channels.
@@ -112,23 +127,24 @@ class GroupNorm(_OverPositions):
         self,
         groups: int = 8,
         *,
+        axis: int = -1,
         epsilon: float = 1e-5,
         center: bool = True,
         scale: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(epsilon, center, scale, **kwargs)
+        super().__init__(axis, epsilon, center, scale, **kwargs)
         if groups == -1:
             raise ValueError(
                 "For a group for each channel, use `InstanceNorm`. Received: groups=-1"
             )
         self.groups = _arguments.whole_number("groups", groups, minimum=1)
 
-    def _layout(self, input_shape: Shape) -> tuple[int, int]:
-        channels = _channels(input_shape, "[batch, ..., channels]", fewest_axes=2)
+    def _grouping(self, input_shape: Shape) -> tuple[int, int]:
+        channels = _channels(input_shape, self.axis, "a batch axis", fewest_axes=2)
         if channels % self.groups:
             raise ValueError(
-                f"`groups` must divide the {channels} channels, which are on the last axis. "
+                f"`groups` must divide the {channels} channels, which are on axis {self.axis}. "
                 f"Received: groups={self.groups}, inputs of shape {tuple(input_shape)}"
             )
         return self.groups, channels // self.groups
@@ -147,12 +163,15 @@ class InstanceNorm(_OverPositions):
     result is within 1e-3 at a mean of 1e6 and unit spread. It keeps no moving statistics.
 
     Args:
+        axis: The axis of the channels. As in Keras, it does not follow `image_data_format()`. The
+            mask has all the other axes.
         epsilon: Added to the variance. Keras's `GroupNormalization(groups=-1)` has 1e-3.
         center: Whether to add `beta`.
         scale: Whether to multiply by `gamma`.
 
     Call arguments:
-        inputs: `Float[batch *positions channels]`. Only the number of channels must be known.
+        inputs: `Float[batch *positions channels]`. Only the number of channels must be known. With
+            the channels last, it may be ragged, and then so are the outputs.
         mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask
             is passed on.
 
@@ -160,6 +179,7 @@ class InstanceNorm(_OverPositions):
         `Float[batch *positions channels]`, in the layer's compute dtype.
 
     Raises:
+        ValueError: If `axis` is not an axis of the inputs after the first.
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `center` or `scale` is neither true nor false.
         ValueError: If `inputs` lacks an axis of positions or a known number of channels.
@@ -175,19 +195,26 @@ class InstanceNorm(_OverPositions):
     """
 
     def __init__(
-        self, *, epsilon: float = 1e-5, center: bool = True, scale: bool = True, **kwargs: Any
+        self,
+        *,
+        axis: int = -1,
+        epsilon: float = 1e-5,
+        center: bool = True,
+        scale: bool = True,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(epsilon, center, scale, **kwargs)
+        super().__init__(axis, epsilon, center, scale, **kwargs)
 
-    def _layout(self, input_shape: Shape) -> tuple[int, int]:
-        return _channels(input_shape, "[batch, positions, ..., channels]", fewest_axes=3), 1
+    def _grouping(self, input_shape: Shape) -> tuple[int, int]:
+        return _channels(input_shape, self.axis, "a batch axis, positions", fewest_axes=3), 1
 
 
-def _channels(input_shape: Shape, pattern: str, *, fewest_axes: int) -> int:
-    channels = input_shape[-1] if len(input_shape) >= fewest_axes else None
+def _channels(input_shape: Shape, axis: int, others: str, *, fewest_axes: int) -> int:
+    rank = len(input_shape)
+    channels = input_shape[axis] if rank >= fewest_axes and 0 < abs(axis) < rank else None
     if not channels:
         raise ValueError(
-            f"`inputs` must have the shape {pattern}, with a known rank and number of channels. "
-            f"Received: inputs of shape {tuple(input_shape)}"
+            f"`inputs` must have a known rank, {others}, and a known number of channels on another "
+            f"axis, `axis`. Received: axis={axis}, inputs of shape {tuple(input_shape)}"
         )
     return channels

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from layers_lib import _arguments, _tensors
+from layers_lib import _arguments, _ragged, _tensors
 from layers_lib._symbolic import accepts_keras_tensors
 from layers_lib.normalization._standardize import standardize
 
@@ -26,7 +26,7 @@ def layer_norm(
     the result is within 1e-3 at a mean of 1e6 and unit spread. A variance that overflows gives NaN.
 
     Args:
-        x: `Float[*dims]`. The values to normalize.
+        x: `Float[*dims]`. The values to normalize. It may be ragged, and then so are the outputs.
         gamma: `Float[*normalized]`. The scale: one entry for each position along `axis`, with
             the axes in ascending order. `None` means 1.
         beta: `Float[*normalized]`. The offset. `None` means 0.
@@ -59,8 +59,7 @@ def layer_norm(
     """
     axis = _checked_axis(axis)
     epsilon = _arguments.real_number("epsilon", epsilon, minimum=0)
-    x = _tensors.as_tensor(x)
-    return _normalize(x, gamma, beta, axis, epsilon, _tensors.float_dtype(x.dtype))
+    return _normalize(x, gamma, beta, axis, epsilon)
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
@@ -80,9 +79,10 @@ class LayerNorm(keras.layers.Layer):
         scale: Whether to multiply by `gamma`.
 
     Call arguments:
-        inputs: `Float[batch *positions depth]`.
-        mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask
-            is passed on.
+        inputs: `Float[batch *positions depth]`. It may be ragged, and then so are the outputs.
+        mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask is
+            passed on. It describes the leading axes, so for channels-first inputs pass
+            `mask[:, None]`.
 
     Returns:
         `Float[batch *positions depth]`, in the layer's compute dtype.
@@ -136,8 +136,8 @@ class LayerNorm(keras.layers.Layer):
         return self.add_weight(name=name, shape=shape, initializer=initializer, autocast=False)
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
-        x, dtype = _tensors.as_tensor(inputs), tf.as_dtype(self.compute_dtype)
-        return _normalize(x, self.gamma, self.beta, self.axis, self.epsilon, dtype, mask)
+        dtype = tf.as_dtype(self.compute_dtype)
+        return _normalize(inputs, self.gamma, self.beta, self.axis, self.epsilon, dtype, mask)
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         _checked_axes(self.axis, input_shape, *(getattr(self, w, None) for w in ("gamma", "beta")))
@@ -154,8 +154,10 @@ class LayerNorm(keras.layers.Layer):
 
 
 def _normalize(
-    x: Any, gamma: Any, beta: Any, axis: Axis, epsilon: float, dtype: tf.DType, mask: Any = None
+    x: Any, gamma: Any, beta: Any, axis: Axis, epsilon: float, dtype: Any = None, mask: Any = None
 ) -> Any:
+    x = x if isinstance(x, tf.RaggedTensor) else _tensors.as_tensor(x)
+    dtype = dtype or _tensors.float_dtype(x.dtype)
     if x.shape.rank is None:
         raise ValueError(
             "`axis` needs inputs of known rank. Give them one with `tf.ensure_shape`; the sizes "
@@ -164,6 +166,9 @@ def _normalize(
     wide = _tensors.wide_dtype(_tensors.float_dtype(x.dtype), dtype)
     gamma, beta = (None if w is None else _tensors.as_tensor(w, wide) for w in (gamma, beta))
     axes = _checked_axes(axis, x.shape, gamma, beta)
+    weight = beta if gamma is None else gamma
+    sizes = {} if weight is None else dict(zip(axes, weight.shape, strict=True))
+    x, mask, restore = _ragged.as_dense(x, mask, axes=axes, depth=sizes.get(x.shape.rank - 1))
     for weight in (gamma, beta):
         if weight is not None and not all(x.shape[one] for one in axes):
             # Or an axis of unknown size that turned out to be 1 would broadcast.
@@ -174,7 +179,7 @@ def _normalize(
         # A mask that is constant along `axes` keeps or drops whole groups: no statistic changes.
         spread = _tensors.leading("mask", mask, x.shape)
         mask = spread if axes[0] < mask.shape.rank else None
-    return tf.cast(standardize(x, wide, gamma, beta, axes, epsilon, mask), dtype)
+    return restore(tf.cast(standardize(x, wide, gamma, beta, axes, epsilon, mask), dtype))
 
 
 def _checked_axis(axis: Any) -> Axis:

@@ -6,14 +6,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments
+from layers_lib import _arguments, _ragged
+from layers_lib._layout import LayerWithLayout
 from layers_lib._random import next_seed
 from layers_lib.convolution import _window
 from layers_lib.regularization import _noise
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
-class Cutout(keras.layers.Layer):
+class Cutout(LayerWithLayout):
     """Fills one random box in each example, in all its channels, in training.
 
     The box's centre `c` is uniform over the example's real positions. Along each axis, the box
@@ -25,6 +26,7 @@ class Cutout(keras.layers.Layer):
         size: The side of the box, in positions: one for all spatial axes, or a tuple with one for
             each.
         fill_value: What the box is filled with.
+        data_format: As in `Conv`.
         seed: Makes the sequence of draws repeatable.
 
     Call arguments:
@@ -37,6 +39,7 @@ class Cutout(keras.layers.Layer):
         `Float[batch *space channels]`, in the layer's compute dtype.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `size` is not a positive whole number, or a tuple of 1 to 3 of them.
         ValueError: If `fill_value` is not a finite number, or `seed` is not a whole number.
         ValueError: If `inputs` does not have 1 to 3 spatial axes, as many as a tuple `size`.
@@ -59,10 +62,11 @@ class Cutout(keras.layers.Layer):
         size: int | Sequence[int],
         *,
         fill_value: float = 0.0,
+        data_format: str | None = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(data_format=data_format, **kwargs)
         self.size = _window.checked_sizes("size", size)
         self.fill_value = _arguments.real_number("fill_value", fill_value)
         self.seed = _noise.checked_seed(seed)
@@ -74,7 +78,7 @@ class Cutout(keras.layers.Layer):
         sides = [self.size] * rank if isinstance(self.size, int) else self.size
         if not 1 <= rank <= 3 or len(sides) != rank:
             raise ValueError(
-                "`inputs` must be `[batch, *space, channels]`, with 1 to 3 spatial axes and as "
+                "`inputs` must have a batch axis, channels, and 1 to 3 spatial axes: as "
                 f"many as a tuple `size` has entries. Received: size={self.size} and inputs of "
                 f"shape {tuple(input_shape)}"
             )
@@ -84,11 +88,12 @@ class Cutout(keras.layers.Layer):
         self._sides(input_shape)
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:
+        _ragged.refuse(inputs)
         sides, x = self._sides(inputs.shape), tf.cast(inputs, self.compute_dtype)
         if not training:
             return x
-        batch, *space, _ = tf.unstack(tf.shape(x))
-        real = None if mask is None else _window.checked_mask(mask, x)
+        batch, *space, _ = self._layout.shape_to_last(tf.unstack(tf.shape(x)))
+        real = None if mask is None else _window.checked_mask(mask, x, self._layout)
         place, inside = self._draw_places(batch, tf.reduce_prod(space), real)
         # From the last axis back, `place` gives up one coordinate and the box gains an axis.
         for length, side in zip(space[::-1], sides[::-1], strict=True):
@@ -97,7 +102,8 @@ class Cutout(keras.layers.Layer):
             offsets = tf.range(length) - start[:, None]
             within = (offsets >= 0) & (offsets < side)
             inside = inside[:, None] & within[(..., *[None] * (inside.shape.rank - 1))]
-        outputs = tf.where(inside[..., None], tf.constant(self.fill_value, x.dtype), x)
+        inside = tf.expand_dims(inside, self._layout.axis)
+        outputs = tf.where(inside, tf.constant(self.fill_value, x.dtype), x)
         outputs.set_shape(x.shape)
         return outputs
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from layers_lib import _arguments
+from layers_lib import _arguments, _ragged
 from layers_lib.regularization import _noise
 
 
@@ -32,7 +32,8 @@ class Dropout(keras.layers.Layer):
         seed: Makes the sequence of draws repeatable.
 
     Call arguments:
-        inputs: `Float[batch *positions depth]`, or any other rank.
+        inputs: `Float[batch *positions depth]`, or any other rank. It may be ragged, and then so
+            are the outputs.
         mask: `Bool[batch *positions]`. Passed on: a dropped word is still a real position.
         training: Whether to drop.
 
@@ -89,9 +90,10 @@ class Dropout(keras.layers.Layer):
             )
         if not training or self.rate == 0:
             return inputs
-        shape = _noise.shared_shape(inputs, self.shared_axes)
-        outputs = _noise.zeroed(inputs, _noise.coins(shape, self.rate, self.seed_generator))
-        return _noise.rescaled(outputs, self.rate) if self.rescale else outputs
+        x, _, restore = _ragged.as_dense(inputs, axes=self.shared_axes)
+        shape = _noise.shared_shape(x, self.shared_axes)
+        outputs = _noise.zeroed(x, _noise.coins(shape, self.rate, self.seed_generator))
+        return restore(_noise.rescaled(outputs, self.rate) if self.rescale else outputs)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from layers_lib import _ragged
 from layers_lib._tensors import wide_dtype
 
 
@@ -26,9 +27,10 @@ class PairMerge(keras.layers.Layer):
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:
         self.compute_output_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
+        inputs, _, restore = _ragged.as_dense(inputs, axes=None if training else ())
         first, second = (tf.cast(x, wide_dtype(self.compute_dtype)) for x in inputs)
         # Unlike `+`, `add_n` does not broadcast sizes that differ only at run time.
-        return tf.cast(tf.add_n(self.terms(first, second, training)), self.compute_dtype)
+        return restore(tf.cast(tf.add_n(self.terms(first, second, training)), self.compute_dtype))
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         masks = [mask for mask in keras.tree.flatten(previous_mask) if mask is not None]

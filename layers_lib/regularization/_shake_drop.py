@@ -28,8 +28,8 @@ class ShakeDrop(PairMerge):
         seed: Makes the sequence of draws repeatable.
 
     Call arguments:
-        inputs: `[Float[batch *positions depth], Float[batch *positions depth]]`. The shortcut,
-            then the branch.
+        inputs: `[Float[batch *positions depth], Float[batch *positions depth]]`. The shortcut, then
+            the branch. They may be ragged, in the same rows, and then so are the outputs.
         mask: `[Bool[batch *positions], Bool[batch *positions]]`. An output is real where neither
             input is masked.
         training: Whether to shake.

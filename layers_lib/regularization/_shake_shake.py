@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments
+from layers_lib import _arguments, _ragged
 from layers_lib._random import next_seed
 
 
@@ -31,6 +31,7 @@ class ShakeShake(keras.layers.Layer):
 
     Call arguments:
         inputs: `[Float[batch *positions depth]] * branches`. Two or more branches of one shape.
+            They may be ragged, in the same rows, and then so are the outputs.
         mask: `[Bool[batch *positions]] * branches`. An output is real where no branch is masked.
         training: Whether to shake.
 
@@ -73,6 +74,7 @@ class ShakeShake(keras.layers.Layer):
 
     def call(self, inputs: Sequence[Any], mask: Any = None, training: bool = False) -> Any:
         _common_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
+        inputs, _, restore = _ragged.as_dense(inputs, axes=None if training else ())
         dtype = tf.float64 if self.compute_dtype == "float64" else tf.float32
         branches = [tf.cast(x, dtype) for x in inputs]
         if training:
@@ -80,7 +82,7 @@ class ShakeShake(keras.layers.Layer):
             outputs = _mix(alpha, beta, *branches)
         else:
             outputs = tf.add_n(branches) / len(branches)
-        return tf.cast(outputs, self.compute_dtype)
+        return restore(tf.cast(outputs, self.compute_dtype))
 
     def _draw(self, branches: int, batch: Any, dtype: tf.DType) -> tuple[Any, Any]:
         """Returns the forward and backward weights, each `[branches, batch]`."""

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from layers_lib import _arguments
+from layers_lib._layout import LayerWithLayout
 from layers_lib._tensors import wide_dtype
 from layers_lib.blocks._parts import Block, size_keeping_padding
 from layers_lib.convolution import _window
@@ -16,7 +17,7 @@ _SATURATION = 0.9
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
-class ConvGRU(Block):
+class ConvGRU(Block, LayerWithLayout):
     """One step of the Neural GPU: a GRU with no inputs, whose state is a sequence or an image.
 
     `y = g * x + (1 - g) * dropout(tanh(candidate(r * x)))`
@@ -32,6 +33,7 @@ class ConvGRU(Block):
     Args:
         kernel_size: As in `Conv`.
         padding: `"same"` or `"causal"`, or one for each axis, as in `Conv`.
+        data_format: As in `Conv`.
         dilation_rate: As in `Conv`.
         diagonal: Whether to use diagonal gates.
         saturation_penalty: With `diagonal`, each call adds a loss: this times the mean of
@@ -50,6 +52,7 @@ class ConvGRU(Block):
         `Float[batch *space channels]`, in the layer's compute dtype.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `Conv` would refuse `kernel_size`, `padding`, `dilation_rate` or `inputs`, or
             the padding is `"valid"`.
         ValueError: If `diagonal` is not a boolean, or the last spatial axis is causal with it.
@@ -74,6 +77,7 @@ class ConvGRU(Block):
         kernel_size: Sizes,
         padding: Padding = "same",
         *,
+        data_format: str | None = None,
         dilation_rate: Sizes = 1,
         diagonal: bool = False,
         saturation_penalty: float = 0.0,
@@ -83,7 +87,9 @@ class ConvGRU(Block):
         kernel_regularizer: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(rate, seed, kernel_initializer, kernel_regularizer, **kwargs)
+        super().__init__(
+            rate, seed, kernel_initializer, kernel_regularizer, data_format=data_format, **kwargs
+        )
         self.kernel_size = _window.checked_sizes("kernel_size", kernel_size)
         self.padding = size_keeping_padding(padding)
         self.dilation_rate = _window.checked_sizes("dilation_rate", dilation_rate)
@@ -107,18 +113,20 @@ class ConvGRU(Block):
         return [(name, getattr(self, name)) for name in ("kernel_size", "padding", "dilation_rate")]
 
     def build(self, input_shape: Shape) -> None:
+        shape = self._layout.shape_to_last(input_shape)
+
         def conv(name: str, bias: float) -> Any:
             start = keras.initializers.Constant(bias)
             options = {**dict(self._geometry()), "bias_initializer": start}
-            return self._conv(name, input_shape, input_shape[-1], **options)
+            return self._conv(name, shape, shape[-1], **options)
 
         self.reset = conv("reset", 0.5 if self.diagonal else 1.0)
         self.update = conv("update", 0.7 if self.diagonal else 1.0)
         self.candidate = conv("candidate", 0.0)
-        self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={-1: input_shape[-1]})
+        self.input_spec = self._layout.input_spec(input_shape)
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:
-        x = _window.zeroed(tf.cast(inputs, self.compute_dtype), mask)
+        x = _window.zeroed(self._layout.to_last(tf.cast(inputs, self.compute_dtype)), mask)
         raw = [self.reset(x), self.update(x)]
         reset, update = (
             tf.clip_by_value((v + 1) / 2 if self.diagonal else 1.2 * tf.sigmoid(v) - 0.1, 0, 1)
@@ -127,7 +135,8 @@ class ConvGRU(Block):
         if self.saturation_penalty:
             self.add_loss(self.saturation_penalty * _saturation(tf.concat(raw, -1), mask))
         candidate = self.dropout(tf.tanh(self.candidate(reset * x)), training=training)
-        return update * (_moved(x) if self.diagonal else x) + (1 - update) * candidate
+        carried = _moved(x) if self.diagonal else x
+        return self._layout.from_last(update * carried + (1 - update) * candidate)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return tuple(input_shape)

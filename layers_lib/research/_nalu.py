@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments
+from layers_lib import _arguments, _ragged
 from layers_lib._tensors import wide_dtype
 from layers_lib.convolution import _options
 from layers_lib.convolution._window import Shape
@@ -40,7 +40,7 @@ class NALU(keras.layers.Layer):
         kernel_regularizer: A penalty on each weight, as in Keras.
 
     Call arguments:
-        inputs: `Float[batch *positions depth]`.
+        inputs: `Float[batch *positions depth]`. It may be ragged, and then so are the outputs.
         mask: `Bool[batch *positions]`. Passed on.
 
     Returns:
@@ -102,7 +102,10 @@ class NALU(keras.layers.Layer):
         self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: input_shape[-1]})
 
     def call(self, inputs: Any) -> Any:
-        x = tf.cast(inputs, wide_dtype(self.compute_dtype))
+        x, _, restore = _ragged.as_dense(inputs, axes=[-1], depth=self.sum_sign.shape[0])
+        return restore(self._compute(tf.cast(x, wide_dtype(self.compute_dtype))))
+
+    def _compute(self, x: Any) -> Any:
         sums = _accumulate(x, self.sum_sign, self.sum_size)
         if not self.multiply:
             return sums

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from layers_lib import _arguments, _tensors
+from layers_lib import _arguments, _ragged, _tensors
 from layers_lib._symbolic import accepts_keras_tensors
 from layers_lib.sequence import _phases
 
@@ -74,7 +74,8 @@ class AddTimingSignal(keras.layers.Layer):
         max_timescale: The longest timescale.
 
     Call arguments:
-        inputs: `Float[batch time depth]`. The sequence.
+        inputs: `Float[batch time depth]`. The sequence. It may be ragged, and then so are the
+            outputs and any `positions`.
         positions: `Num[#batch time]`, or `[time]`. Each step's position, as for packed or
             irregular sequences. `None` means 0, 1, 2 and so on, masked steps included.
         start: `Num[#batch]`, or one number. It is added to the positions: for decoding, the number
@@ -113,6 +114,10 @@ class AddTimingSignal(keras.layers.Layer):
 
     def call(self, inputs: Any, positions: Any = None, start: Any = None, mask: Any = None) -> Any:
         dtype = _tensors.wide_dtype(self.compute_dtype)
+        if _ragged.is_ragged(inputs) and positions is not None:
+            (inputs, positions), _, restore = _ragged.as_dense([inputs, positions])
+        else:
+            inputs, _, restore = _ragged.as_dense(inputs)
         inputs = _tensors.as_tensor(inputs, dtype)
         _check_inputs(inputs.shape)
         whole, fraction = _phases.split(_positions_of(inputs, positions), dtype)
@@ -129,7 +134,7 @@ class AddTimingSignal(keras.layers.Layer):
         signal = _signal(whole, fraction, depth, self.min_timescale, self.max_timescale, dtype)
         # The reshape refuses a signal for more examples than there turn out to be.
         outputs = tf.reshape(inputs + signal, tf.shape(inputs))
-        return tf.cast(outputs, self.compute_dtype)
+        return restore(tf.cast(outputs, self.compute_dtype))
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         _check_inputs(input_shape)

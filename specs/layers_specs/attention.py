@@ -53,8 +53,9 @@ class AdditiveAttention(Layer):
         epsilon: Added to the variance of each projection.
 
     Call arguments:
-        inputs: `[Float[batch queries a], Float[batch values depth], Float[batch values b]]`.
-            The query, the value and the key. Without a key, the value serves as one.
+        inputs: `[Float[batch queries a], Float[batch values depth], Float[batch values b]]`. The
+            query, the value and the key. Without a key, the value serves as one. Each may be
+            ragged. The outputs then have the query's rows, and the scores of padding are 0.
         attention_mask: `Bool[#batch #queries values]`. Which values each query may see.
         mask: `[Bool[batch queries], Bool[batch values], Bool[batch values]]`. The inputs' masks. No
             query sees a masked value or key, and the query's mask is passed on.

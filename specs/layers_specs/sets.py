@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from layers_specs import Array, Hard, Layer, Result, choice, spec
+from layers_specs._layout import DATA_FORMATS
 
 
 @spec(
@@ -14,8 +15,10 @@ from layers_specs import Array, Hard, Layer, Result, choice, spec
         "running": choice(False, True),
         "keepdims": choice(False, True),
         "positions": lambda running: choice((3,), (1,), (6,), *([] if running else [(2, 3)])),
+        "data_format": DATA_FORMATS,
     },
     raises={
+        "`data_format` is unknown": {"data_format": "NCHW"},
         "`mode` is not": {"mode": "median"},
         "`running` or `keepdims`": [{"running": "no"}, {"keepdims": 2}],
         "`inputs` has no axis": [
@@ -43,17 +46,20 @@ class GlobalPool(Layer):
         mode: `"max"`, `"average"` or `"sum"`.
         running: Whether to give an output at every step of a sequence: the pool of that step and
             all before it.
+        data_format: As in `Conv`.
         keepdims: Whether to keep the pooled axes with size 1, so that the result broadcasts
             against the inputs. A running pool has their shape already.
 
     Call arguments:
-        inputs: `Float[batch *positions depth]`. A set, a sequence, an image or a volume.
+        inputs: `Float[batch *positions depth]`. A set, a sequence, an image or a volume. It may be
+            ragged, and then so are a running pool's outputs.
         mask: `Bool[batch *positions]`. A running pool passes it on, and the others use it up.
 
     Returns:
         `Float[batch *kept depth]`, in the layer's compute dtype.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `mode` is not one of its options.
         ValueError: If `running` or `keepdims` is not a boolean.
         ValueError: If `inputs` has no axis of positions, or has several in a `running` pool.
@@ -73,6 +79,7 @@ class GlobalPool(Layer):
     mode: str = "max"
     _: KW_ONLY
     running: bool = False
+    data_format: str | None = None
     keepdims: bool = False
 
     def _pool(self, inputs: Array, real: Array) -> Array:

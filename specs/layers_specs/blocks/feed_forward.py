@@ -73,7 +73,8 @@ class FeedForward(Decoder):
 
     Call arguments:
         inputs: `Float[batch time depth]`. Dense blocks take any rank from 2, and convolutional ones
-            1 to 3 spatial axes.
+            1 to 3 spatial axes. The depth is last, whatever Keras's `image_data_format()`. It may
+            be ragged, and then so are the outputs.
         mask: `Bool[batch time]`. The convolutions see masked positions as zeros. It is passed on.
         training: Whether to drop.
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from layers_specs import Array, Probe, Result, Shape, Weight, Weights, choice, spec
+from layers_specs._layout import DATA_FORMATS
 from layers_specs.blocks._parts import PART_KEYWORDS, Dense, part_keywords, weights_of
 from layers_specs.convolution._shared import Decoder, Padding, Sizes, sigmoid
 from layers_specs.convolution.conv import Conv
@@ -31,8 +32,10 @@ def _on(*shapes: Shape, keywords: str = "") -> str:
         "count": choice(1, 2, 3),
         "inputs": lambda count: [None] * count,
         **PART_KEYWORDS,
+        "data_format": DATA_FORMATS,
     },
     raises={
+        "`data_format` is unknown": {"data_format": "NCHW"},
         "`Conv` would refuse": ["GatedResidualBlock(0)", "GatedResidualBlock(padding='valid')"],
         "`rate` is not": ["GatedResidualBlock(rate=1)", {"seed": 0.5}],
         "`inputs` does not have": [
@@ -67,6 +70,7 @@ class GatedResidualBlock(Decoder):
     Args:
         kernel_size: That of both convolutions, as in `Conv`.
         padding: `"same"` or `"causal"`, or one for each axis, as in `Conv`.
+        data_format: As in `Conv`. It holds for `x` and `auxiliary` alike.
         rate: The probability of dropping in training, as in `Dropout`.
         seed: Makes the sequence of draws repeatable.
         kernel_initializer: Gives each kernel its first values, as in Keras.
@@ -91,6 +95,7 @@ class GatedResidualBlock(Decoder):
             next rows of `inputs`.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `Conv` would refuse `kernel_size` or `padding`, or the padding is `"valid"`.
         ValueError: If `rate` is not at least 0 and below 1, or `seed` is not a whole number.
         ValueError: If `inputs` does not have those shapes, or has other parts than at the first
@@ -110,6 +115,7 @@ class GatedResidualBlock(Decoder):
     kernel_size: Sizes = (2, 3)
     padding: Padding = ("causal", "same")
     _: KW_ONLY
+    data_format: str | None = None
     rate: float = 0.0
     seed: int | None = None
     kernel_initializer: Any = "glorot_uniform"

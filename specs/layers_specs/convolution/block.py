@@ -8,6 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, spec
+from layers_specs._layout import DATA_FORMATS
 from layers_specs.convolution._shared import (
     ACTIVATION_LAYER,
     PADDINGS,
@@ -113,8 +114,13 @@ _FAINT_LEAK = _formula("x + 0.01 * tf.reduce_mean(x, 1, keepdims=True)")
         "activation": choice("relu", "tanh", None, ACTIVATION_LAYER),
         "activate_first": choice(True, False),
         **WEIGHT_KEYWORDS,
+        "data_format": DATA_FORMATS,
     },
     raises={
+        "`data_format` is unknown": {"data_format": "NCHW"},
+        "counts its axis from the end": (
+            "ConvBlock(2, kernel_sizes=[1], data_format='channels_first', norm=LayerNorm())"
+        ),
         "`kernel_sizes` is not a list": [
             "ConvBlock(1, kernel_sizes=3)",
             "ConvBlock(1, kernel_sizes=[])",
@@ -203,6 +209,8 @@ class ConvBlock(Decoder):
             a tuple with one for each spatial axis.
         strides: The strides of the first convolution. The others have stride 1.
         padding: As in `Conv`, for every convolution. Keras's default is `"valid"`.
+        data_format: As in `Conv`. A `norm` given by name then works on the channels. One given as a
+            layer sees this layout, so with channels first give it `axis=1`.
         dilation_rates: One number for all the convolutions, or an entry for each, like
             `kernel_sizes`.
         separable: Whether the convolutions are depthwise separable.
@@ -242,10 +250,12 @@ class ConvBlock(Decoder):
             full pass gives at inference.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `kernel_sizes` is not a list of one or more sizes, or `dilation_rates` is
             neither one rate nor as long a list.
         ValueError: If `norm` is not a known name, a layer or `None`, or is `"group"` and 8 does not
             divide `filters`.
+        ValueError: If channels are first and `norm` counts its axis from the end.
         ValueError: If `norm` pools an example over a causal axis, as group norm does.
         ValueError: If a `mask` meets a `norm` that pools masked positions with real ones.
         ValueError: If `separable` or `activate_first` is not a boolean.
@@ -278,6 +288,7 @@ class ConvBlock(Decoder):
     kernel_sizes: Sequence[Sizes]
     strides: Sizes = 1
     padding: Padding = "same"
+    data_format: str | None = None
     dilation_rates: int | Sequence[Sizes] = 1
     separable: bool = False
     norm: Any = "layer"

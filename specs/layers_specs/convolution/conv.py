@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from layers_specs import Array, Result, Shape, Weight, Weights, choice, spec
+from layers_specs._layout import DATA_FORMATS
 from layers_specs.convolution._shared import (
     ACTIVATION_LAYER,
     PADDINGS,
@@ -62,8 +63,10 @@ def _take_or_zero(x: Array, positions: Array, axis: int) -> Array:
         "activation": choice(None, "relu", "tanh", "Tanh", ACTIVATION_LAYER),
         "use_bias": choice(True, False),
         **WEIGHT_KEYWORDS,
+        "data_format": DATA_FORMATS,
     },
     raises={
+        "`data_format` is unknown": {"data_format": "NCHW"},
         "is not a positive whole number": [
             "Conv(0, 3)",
             "Conv(1, (3, 0))",
@@ -117,7 +120,7 @@ def _take_or_zero(x: Array, positions: Array, axis: int) -> Array:
     causal=steps_causally,
 )
 class Conv(Decoder):
-    """Convolves channels-last inputs along one to three spatial axes, as their rank decides.
+    """Convolves along one to three spatial axes, as the rank of the inputs decides.
 
     Along each axis, `y[i] = activation(sum(x[i * stride + j * dilation - before] @ kernel[j]) +
     bias)`, where `j` runs over the taps and `x` is zero beyond its ends. With
@@ -141,6 +144,10 @@ class Conv(Decoder):
         strides: The step between windows.
         padding: `"valid"`, `"same"` or `"causal"`, as in `("causal", "same")`. Keras's default is
             `"valid"`.
+        data_format: `"channels_last"`, or `"channels_first"` for inputs and outputs with their
+            channels on axis 1. `None` means Keras's `image_data_format()` when the layer is made,
+            and a stored layer keeps its own. The weights and the mask have the same shapes in both.
+            As in Keras, `activation` sees the outputs in this layout.
         dilation_rate: The step between taps. It may be combined with `strides`.
         separable: Whether to convolve each channel alone, then mix channels position by position.
         groups: Splits the channels and the filters into this many consecutive groups that do not
@@ -174,13 +181,16 @@ class Conv(Decoder):
             The state is a tensor of the last `span - 1` inputs, zeros at first, so neither its
             shape nor the cost of a step changes. `batch_size` may be a tensor. `step_shape` is the
             inputs' shape without its first two axes, by default the one that the layer was built
-            on. Giving it builds an unbuilt layer.
+            on. Giving it builds an unbuilt layer. With channels first, decoding is along axis 2
+            instead: `step_shape` then leaves out axes 0 and 2, and the state is still channels
+            last.
         step: `step(x, state, *, mask=None)` returns `(y, state)`. `x` holds the next one or more
             steps, and `y` is what the full pass gives for them. With a stride on axis 1, `x` holds
             a multiple of it; where a graph learns otherwise only at run time, that is an
             `InvalidArgumentError`, or NaN under XLA. `mask` is by default the Keras mask of `x`.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `filters`, `groups` or an entry of `kernel_size`, `strides` or
             `dilation_rate` is not a positive whole number.
         ValueError: If `padding` or `activation` is unknown.
@@ -225,6 +235,7 @@ class Conv(Decoder):
     strides: Sizes = 1
     padding: Padding = "same"
     _: KW_ONLY
+    data_format: str | None = None
     dilation_rate: Sizes = 1
     separable: bool = False
     groups: int = 1

@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from layers_specs import Array, Result, Shape, Weight, Weights, choice, spec
+from layers_specs._layout import DATA_FORMATS
 from layers_specs.convolution._shared import (
     KERNEL_AND_BIAS_KEYWORDS,
     Decoder,
@@ -30,8 +31,10 @@ from layers_specs.convolution.conv import Conv
         "use_bias": choice(True, False),
         "activation": choice(None, "tanh"),
         **KERNEL_AND_BIAS_KEYWORDS,
+        "data_format": DATA_FORMATS,
     },
     raises={
+        "`data_format` is unknown": {"data_format": "NCHW"},
         "is not a positive whole number": ["MaskedConv(0, 3)", "MaskedConv(1, 3, colors=0)"],
         "`kernel_size` is not odd": ["MaskedConv(1, 2)", "MaskedConv(1, (3, 4))"],
         "`mask_type` or `activation`": [{"mask_type": "C"}, {"activation": "rlu"}, {"use_bias": 2}],
@@ -65,6 +68,7 @@ class MaskedConv(Decoder):
         kernel_size: The odd number of taps: one for all spatial axes, or a tuple with one for each.
         mask_type: `"A"` or `"B"`.
         colors: The number of values at one position that are predicted in turn.
+        data_format: As in `Conv`.
         use_bias: Whether to add `bias`.
         activation: A Keras activation, by name or as a callable.
         kernel_initializer: As in Keras.
@@ -88,6 +92,7 @@ class MaskedConv(Decoder):
             row, step from one state again as each of its values is filled in.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `filters` or `colors` is not a positive whole number.
         ValueError: If an entry of `kernel_size` is not odd.
         ValueError: If `mask_type` or `activation` is unknown, or `use_bias` is not a boolean.
@@ -115,6 +120,7 @@ class MaskedConv(Decoder):
     _: KW_ONLY
     mask_type: str = "B"
     colors: int = 1
+    data_format: str | None = None
     use_bias: bool = True
     activation: Any = None
     kernel_initializer: Any = "glorot_uniform"

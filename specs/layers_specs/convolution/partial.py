@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, spec
+from layers_specs._layout import DATA_FORMATS
 from layers_specs.convolution._shared import (
     KERNEL_AND_BIAS_KEYWORDS,
     PADDINGS,
@@ -46,8 +47,10 @@ def _on(*shapes: Shape, keywords: str = "") -> str:
         "activation": choice(None, "sigmoid"),
         "inputs": [None, _holes],
         **KERNEL_AND_BIAS_KEYWORDS,
+        "data_format": DATA_FORMATS,
     },
     raises={
+        "`data_format` is unknown": {"data_format": "NCHW"},
         "`Conv` would refuse": [
             "PartialConv(0, 3)",
             "PartialConv(1, (3, 3), strides=(1, 1, 1))",
@@ -84,6 +87,7 @@ class PartialConv(Layer):
         kernel_size: As in `Conv`.
         strides: As in `Conv`.
         padding: As in `Conv`.
+        data_format: As in `Conv`. It holds for `x` and `known` alike.
         use_bias: Whether to add `bias`.
         dilation_rate: As in `Conv`.
         activation: A Keras activation, by name or as a callable.
@@ -106,6 +110,7 @@ class PartialConv(Layer):
         in ones and zeros. Both are in the layer's compute dtype.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `Conv` would refuse one of the arguments.
         ValueError: If `inputs` is not a list of two tensors of those shapes, with 1 to 3 spatial
             axes.
@@ -131,6 +136,7 @@ class PartialConv(Layer):
     strides: Sizes = 1
     padding: Padding = "same"
     _: KW_ONLY
+    data_format: str | None = None
     use_bias: bool = True
     dilation_rate: Sizes = 1
     activation: Any = None

@@ -6,6 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from layers_specs import Array, Layer, Result, choice, spec
+from layers_specs._layout import DATA_FORMATS
 from layers_specs.convolution._shared import (
     PADDINGS,
     Padding,
@@ -27,8 +28,10 @@ from layers_specs.convolution._shared import (
         "padding": lambda rank: one_or_per_axis(PADDINGS, rank),
         "mode": choice("max", "average", "Max"),
         "space": lambda rank, pool_size, padding: room_for(rank, [pool_size], 1, padding, [1]),
+        "data_format": DATA_FORMATS,
     },
     raises={
+        "`data_format` is unknown": {"data_format": "NCHW"},
         "is not a positive whole number": ["Pool(0)", "Pool((2, 1.5))", "Pool(2, strides=0)"],
         "`padding` or `mode`": ["Pool(2, padding='full')", "Pool(2, mode='min')"],
         "are not for one number of axes": [
@@ -70,6 +73,7 @@ class Pool(Layer):
             or a tuple with one for each.
         strides: The step between windows. `None` means `pool_size`.
         padding: `"valid"`, `"same"` or `"causal"`, as in `Conv`, whose default is `"same"`.
+        data_format: As in `Conv`.
         mode: `"max"` or `"average"`.
 
     Call arguments:
@@ -81,6 +85,7 @@ class Pool(Layer):
         `Float[batch *new_space channels]`, in the layer's compute dtype.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If an entry of `pool_size` or `strides` is not a positive whole number.
         ValueError: If `padding` or `mode` is unknown.
         ValueError: If the tuples among `pool_size`, `strides` and `padding` are not for one number
@@ -109,6 +114,7 @@ class Pool(Layer):
     strides: Sizes | None = None
     padding: Padding = "valid"
     _: KW_ONLY
+    data_format: str | None = None
     mode: str = "max"
 
     def call(self, inputs: Array, mask: Array | None) -> Result:

@@ -16,8 +16,9 @@ def _weights(layer: Any, channels: int) -> list[Weight]:
 
 
 def _normalize(
-    x: Array, weights: Weights, mask: Array | None, groups: int, epsilon: float
+    layer: Any, inputs: Array, weights: Weights, mask: Array | None, groups: int
 ) -> Array:
+    x, epsilon = np.moveaxis(inputs, int(layer.axis), -1), layer.epsilon
     real = np.ones(x.shape[:-1], bool) if mask is None else mask.astype(bool)
     group_of_channel = np.arange(x.shape[-1]) // (x.shape[-1] // groups)
     y = np.zeros(x.shape)
@@ -27,7 +28,7 @@ def _normalize(
             if members.any():
                 values = x[example][members]
                 y[example][members] = (values - values.mean()) / np.sqrt(values.var() + epsilon)
-    return np.asarray(y * weights.get("gamma", 1) + weights.get("beta", 0))
+    return np.moveaxis(y * weights.get("gamma", 1) + weights.get("beta", 0), -1, int(layer.axis))
 
 
 def _positions(fewest: int) -> st.SearchStrategy[Shape]:
@@ -36,6 +37,7 @@ def _positions(fewest: int) -> st.SearchStrategy[Shape]:
 
 def _raises(layer: str) -> dict[str, Any]:
     return {
+        "`axis` is not": [{"axis": 0}, {"axis": 0.5}, {"axis": 5}, {"axis": -6}],
         "`epsilon` is negative": [{"epsilon": -1e-6}, {"epsilon": float("nan")}],
         "`center` or `scale`": [{"center": "false"}, {"scale": None}],
         "`mask` does not match": f"{layer}()(np.ones((2, 3, 8)), mask=np.ones((2, 5), bool))",
@@ -43,6 +45,7 @@ def _raises(layer: str) -> dict[str, Any]:
 
 
 _CASES = {
+    "axis": lambda positions: choice(-1, len(positions) + 1),  # The judge moves it elsewhere.
     "epsilon": choice(1e-5, 1e-3, 0.5),
     "center": choice(True, False),
     "scale": choice(True, False),
@@ -91,12 +94,15 @@ class GroupNorm(Layer):
 
     Args:
         groups: The number of groups, each of consecutive channels. Keras's default is 32.
+        axis: The axis of the channels. As in Keras, it does not follow `image_data_format()`. The
+            mask has all the other axes.
         epsilon: Added to the variance. Keras's default is 1e-3.
         center: Whether to add `beta`.
         scale: Whether to multiply by `gamma`.
 
     Call arguments:
-        inputs: `Float[batch *positions channels]`. Only the number of channels must be known.
+        inputs: `Float[batch *positions channels]`. Only the number of channels must be known. With
+            the channels last, it may be ragged, and then so are the outputs.
         mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask
             is passed on.
 
@@ -105,6 +111,7 @@ class GroupNorm(Layer):
 
     Raises:
         ValueError: If `groups` is not a positive whole number that divides the channels.
+        ValueError: If `axis` is not an axis of the inputs after the first.
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `center` or `scale` is neither true nor false.
         ValueError: If `inputs` lacks a batch axis or a known number of channels.
@@ -123,15 +130,16 @@ class GroupNorm(Layer):
 
     groups: int = 8
     _: KW_ONLY
+    axis: int = -1
     epsilon: float = 1e-5
     center: bool = True
     scale: bool = True
 
     def weights(self, input_shape: Shape) -> list[Weight]:
-        return _weights(self, input_shape[-1])
+        return _weights(self, input_shape[int(self.axis)])
 
     def call(self, inputs: Array, weights: Weights, mask: Array | None) -> Array:
-        return _normalize(inputs, weights, mask, int(self.groups), self.epsilon)
+        return _normalize(self, inputs, weights, mask, int(self.groups))
 
 
 @spec(
@@ -154,12 +162,15 @@ class InstanceNorm(Layer):
     result is within 1e-3 at a mean of 1e6 and unit spread. It keeps no moving statistics.
 
     Args:
+        axis: The axis of the channels. As in Keras, it does not follow `image_data_format()`. The
+            mask has all the other axes.
         epsilon: Added to the variance. Keras's `GroupNormalization(groups=-1)` has 1e-3.
         center: Whether to add `beta`.
         scale: Whether to multiply by `gamma`.
 
     Call arguments:
-        inputs: `Float[batch *positions channels]`. Only the number of channels must be known.
+        inputs: `Float[batch *positions channels]`. Only the number of channels must be known. With
+            the channels last, it may be ragged, and then so are the outputs.
         mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask
             is passed on.
 
@@ -167,6 +178,7 @@ class InstanceNorm(Layer):
         `Float[batch *positions channels]`, in the layer's compute dtype.
 
     Raises:
+        ValueError: If `axis` is not an axis of the inputs after the first.
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `center` or `scale` is neither true nor false.
         ValueError: If `inputs` lacks an axis of positions or a known number of channels.
@@ -182,12 +194,13 @@ class InstanceNorm(Layer):
     """
 
     _: KW_ONLY
+    axis: int = -1
     epsilon: float = 1e-5
     center: bool = True
     scale: bool = True
 
     def weights(self, input_shape: Shape) -> list[Weight]:
-        return _weights(self, input_shape[-1])
+        return _weights(self, input_shape[int(self.axis)])
 
     def call(self, inputs: Array, weights: Weights, mask: Array | None) -> Array:
-        return _normalize(inputs, weights, mask, inputs.shape[-1], self.epsilon)
+        return _normalize(self, inputs, weights, mask, inputs.shape[int(self.axis)])

@@ -100,7 +100,7 @@ def layer_norm(
     the result is within 1e-3 at a mean of 1e6 and unit spread. A variance that overflows gives NaN.
 
     Args:
-        x: `Float[*dims]`. The values to normalize.
+        x: `Float[*dims]`. The values to normalize. It may be ragged, and then so are the outputs.
         gamma: `Float[*normalized]`. The scale: one entry for each position along `axis`, with
             the axes in ascending order. `None` means 1.
         beta: `Float[*normalized]`. The offset. `None` means 0.
@@ -169,9 +169,10 @@ class LayerNorm(Layer):
         scale: Whether to multiply by `gamma`.
 
     Call arguments:
-        inputs: `Float[batch *positions depth]`.
-        mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask
-            is passed on.
+        inputs: `Float[batch *positions depth]`. It may be ragged, and then so are the outputs.
+        mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask is
+            passed on. It describes the leading axes, so for channels-first inputs pass
+            `mask[:, None]`.
 
     Returns:
         `Float[batch *positions depth]`, in the layer's compute dtype.

@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from layers_specs import Array, Layer, Probe, Shape, choice, spec
+from layers_specs._layout import DATA_FORMATS
 from layers_specs.regularization.dropout import Noise
 
 _SIZES = choice(2, 3, 1, 4.0, 9)
@@ -19,8 +20,10 @@ _SIZES = choice(2, 3, 1, 4.0, 9)
         "size": lambda rank: _SIZES | st.tuples(*[_SIZES] * rank),
         "fill_value": choice(0.0, 0.5, -3),
         "seed": choice(None, 7, 0.0),
+        "data_format": DATA_FORMATS,
     },
     raises={
+        "`data_format` is unknown": {"data_format": "NCHW"},
         "`size` is not": [{"size": 0}, {"size": 0.25}, {"size": ()}, {"size": (1, 1, 1, 1)}],
         "`fill_value` is not": [{"fill_value": "mean"}, {"seed": 0.5}],
         "`inputs` does not have": [
@@ -45,6 +48,7 @@ class Cutout(Layer):
         size: The side of the box, in positions: one for all spatial axes, or a tuple with one for
             each.
         fill_value: What the box is filled with.
+        data_format: As in `Conv`.
         seed: Makes the sequence of draws repeatable.
 
     Call arguments:
@@ -57,6 +61,7 @@ class Cutout(Layer):
         `Float[batch *space channels]`, in the layer's compute dtype.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `size` is not a positive whole number, or a tuple of 1 to 3 of them.
         ValueError: If `fill_value` is not a finite number, or `seed` is not a whole number.
         ValueError: If `inputs` does not have 1 to 3 spatial axes, as many as a tuple `size`.
@@ -77,6 +82,7 @@ class Cutout(Layer):
     size: int | Sequence[int]
     _: KW_ONLY
     fill_value: float = 0.0
+    data_format: str | None = None
     seed: int | None = None
 
     def draw_noise(self, rng: np.random.Generator, input_shape: Shape, mask: Array | None) -> Noise:

@@ -69,7 +69,8 @@ class Dropout(Layer):
         seed: Makes the sequence of draws repeatable.
 
     Call arguments:
-        inputs: `Float[batch *positions depth]`, or any other rank.
+        inputs: `Float[batch *positions depth]`, or any other rank. It may be ragged, and then so
+            are the outputs.
         mask: `Bool[batch *positions]`. Passed on: a dropped word is still a real position.
         training: Whether to drop.
 

@@ -55,6 +55,7 @@ class ShakeShake(Layer):
 
     Call arguments:
         inputs: `[Float[batch *positions depth]] * branches`. Two or more branches of one shape.
+            They may be ragged, in the same rows, and then so are the outputs.
         mask: `[Bool[batch *positions]] * branches`. An output is real where no branch is masked.
         training: Whether to shake.
 

@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from layers_specs import Array, Layer, Probe, Shape, Weight, Weights, choice, spec
+from layers_specs._layout import DATA_FORMATS
 from layers_specs.blocks._parts import PART_KEYWORDS, part_keywords, weights_of
 from layers_specs.convolution._shared import Padding, Sizes, one_or_per_axis, sigmoid
 from layers_specs.convolution.conv import Conv
@@ -25,8 +26,10 @@ from layers_specs.regularization.dropout import Dropout, Noise
         "saturation_penalty": lambda diagonal: choice(0.0, 0.5) if diagonal else 0.0,
         "rate": choice(0.0, 0.5),
         **PART_KEYWORDS,
+        "data_format": DATA_FORMATS,
     },
     raises={
+        "`data_format` is unknown": {"data_format": "NCHW"},
         "`Conv` would refuse": [
             "ConvGRU(0)",
             "ConvGRU(3, padding='valid')",
@@ -59,6 +62,7 @@ class ConvGRU(Layer):
     Args:
         kernel_size: As in `Conv`.
         padding: `"same"` or `"causal"`, or one for each axis, as in `Conv`.
+        data_format: As in `Conv`.
         dilation_rate: As in `Conv`.
         diagonal: Whether to use diagonal gates.
         saturation_penalty: With `diagonal`, each call adds a loss: this times the mean of
@@ -77,6 +81,7 @@ class ConvGRU(Layer):
         `Float[batch *space channels]`, in the layer's compute dtype.
 
     Raises:
+        ValueError: If `data_format` is unknown.
         ValueError: If `Conv` would refuse `kernel_size`, `padding`, `dilation_rate` or `inputs`, or
             the padding is `"valid"`.
         ValueError: If `diagonal` is not a boolean, or the last spatial axis is causal with it.
@@ -99,6 +104,7 @@ class ConvGRU(Layer):
     kernel_size: Sizes
     padding: Padding = "same"
     _: KW_ONLY
+    data_format: str | None = None
     dilation_rate: Sizes = 1
     diagonal: bool = False
     saturation_penalty: float = 0.0

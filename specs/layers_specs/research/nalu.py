@@ -68,7 +68,7 @@ class NALU(Layer):
         kernel_regularizer: A penalty on each weight, as in Keras.
 
     Call arguments:
-        inputs: `Float[batch *positions depth]`.
+        inputs: `Float[batch *positions depth]`. It may be ragged, and then so are the outputs.
         mask: `Bool[batch *positions]`. Passed on.
 
     Returns:

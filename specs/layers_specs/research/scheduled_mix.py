@@ -57,6 +57,7 @@ class ScheduledMix(Layer):
 
     Call arguments:
         inputs: `[Float[batch *positions depth], Float[batch *positions depth]]`. `old`, then `new`.
+            They may be ragged, in the same rows, and then so are the outputs.
         mask: `[Bool[batch *positions], Bool[batch *positions]]`. An output is real where neither
             input is masked.
         training: Whether to follow the schedule, and advance it.

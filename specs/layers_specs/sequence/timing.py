@@ -128,7 +128,8 @@ class AddTimingSignal(Layer):
         max_timescale: The longest timescale.
 
     Call arguments:
-        inputs: `Float[batch time depth]`. The sequence.
+        inputs: `Float[batch time depth]`. The sequence. It may be ragged, and then so are the
+            outputs and any `positions`.
         positions: `Num[#batch time]`, or `[time]`. Each step's position, as for packed or
             irregular sequences. `None` means 0, 1, 2 and so on, masked steps included.
         start: `Num[#batch]`, or one number. It is added to the positions: for decoding, the number
