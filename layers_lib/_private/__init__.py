@@ -23,6 +23,15 @@ from layers_lib._private.calls import (
     losses_kept,
     write_through,
 )
+from layers_lib._private.files import (
+    fresh_sharing_scope,
+    give_shared_id,
+    is_deserialized,
+    is_saving_legacy_h5,
+    model_being_saved,
+    shared_ids,
+    sublayers,
+)
 from layers_lib._private.graphs import (
     captures,
     converted_like_caller,
@@ -45,6 +54,7 @@ from layers_lib._private.models import (
     parts,
     saved_kind,
 )
+from layers_lib._private.scopes import callers_autocast, in_compiled_loss
 from layers_lib._private.sharing import is_saving_or_loading, keep_shared
 from layers_lib._private.tapes import (
     any_tape,
@@ -58,3 +68,4 @@ from layers_lib._private.tapes import (
     stop_recording,
     variable_watcher,
 )
+from layers_lib._private.turns import own_results_kept

@@ -47,6 +47,16 @@ class Targets:
     off: Any
     offset: Any
 
+    def cross_entropy(self, ids: Any, logits: Any) -> Any:
+        """Returns the cross entropy of `logits` against the targets of some of the `ids`."""
+        # The loss is the same for any shift, so holding this one constant is exact at every order.
+        shifted = logits - tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True))
+        classes = logits.shape[-1] or tf.shape(logits)[-1]
+        target = tf.one_hot(ids, classes, self.on + self.off, self.off)
+        # A banned class, whose logit is -inf, costs nothing unless the target has a share in it.
+        expected = tf.reduce_sum(tf.math.multiply_no_nan(shifted, target), -1)
+        return tf.math.log(tf.reduce_sum(tf.exp(shifted), -1)) - expected
+
     def finished(self, losses: Any) -> Any:
         """Turns cross entropies against these targets into the losses that users see."""
         dtype = losses.dtype

@@ -1,55 +1,18 @@
 """Cross entropy of `hidden @ table.T + bias`, a chunk of the vocabulary at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-# `visit(state, start, size)` returns the new state, and pieces with a row for each word.
-Visit = Callable[[Any, Any, Any], tuple[Any, list[Any]]]
+from layers_lib.losses._folding import fold
+
+# `finish(products, *bias)` returns the logits, each from its own product and its word's bias.
+Finish = Callable[..., Any]
 
 
-def _loop(
-    visit: Visit, state: Any, chunks: Any, size: Any, specs: Sequence[tf.TensorSpec]
-) -> tuple[Any, list[Any]]:
-    def body(index: Any, state: Any, arrays: list[Any]) -> Any:
-        state, pieces = visit(state, index * size, size)
-        return index + 1, state, [a.write(index, p) for a, p in zip(arrays, pieces, strict=True)]
-
-    def new_array(spec: tf.TensorSpec) -> Any:
-        if isinstance(chunks, int):
-            return tf.TensorArray(spec.dtype, chunks, element_shape=[size, *spec.shape])
-        # There may be no chunks, and an empty array of an unknown shape cannot be stacked.
-        spare = tf.zeros([size, *spec.shape], spec.dtype)
-        return tf.TensorArray(spec.dtype, chunks + 1).write(chunks, spare)
-
-    _, state, arrays = tf.while_loop(
-        lambda index, *_: index < chunks,
-        body,
-        (0, state, [new_array(spec) for spec in specs]),
-        parallel_iterations=1,  # More would hold more logits at once.
-        maximum_iterations=chunks,
-    )
-    joined = [tf.reshape(a.stack(), [-1, *s.shape]) for a, s in zip(arrays, specs, strict=True)]
-    return state, joined if isinstance(chunks, int) else [x[: chunks * size] for x in joined]
-
-
-def _fold(
-    visit: Visit, state: Any, count: Any, size: Any, specs: Sequence[tf.TensorSpec] = ()
-) -> tuple[Any, list[Any]]:
-    """Folds `visit` over `range(count)`, and joins its pieces, whose rows have these `specs`."""
-    if isinstance(count, int):
-        chunks, rest = divmod(count, size)
-        if not chunks:
-            return visit(state, 0, count)
-        if not rest:
-            return _loop(visit, state, chunks, size, specs)
-    else:
-        size = tf.minimum(size, count)
-        chunks = (count - 1) // size
-    state, joined = _loop(visit, state, chunks, size, specs)
-    state, last = visit(state, chunks * size, count - chunks * size)
-    return state, [tf.concat(pair, 0) for pair in zip(joined, last, strict=True)]
+def soft_capped(logits: Any, soft_cap: float | None) -> Any:
+    return logits if soft_cap is None else tf.tanh(logits / soft_cap) * soft_cap
 
 
 def vocabulary_size(table: Any) -> Any:
@@ -58,7 +21,15 @@ def vocabulary_size(table: Any) -> Any:
 
 
 def cross_entropy_in_chunks(
-    labels: Any, hidden: Any, table: Any, bias: Any, *, on: Any, off: Any, size: int
+    labels: Any,
+    hidden: Any,
+    table: Any,
+    bias: Any,
+    *,
+    on: Any,
+    off: Any,
+    size: int,
+    finish: Finish | None,
 ) -> Any:
     """Returns each token's loss against a target of `off` everywhere plus `on` at its label.
 
@@ -70,13 +41,22 @@ def cross_entropy_in_chunks(
         on: With `off`, makes a target that sums to 1.
         off: See `on`. `None` means 0.
         size: The number of words in a chunk.
+        finish: Makes logits of the products and the bias. `None` adds them.
     """
     vocabulary, depth = vocabulary_size(table), table.shape[1]
 
-    def chunk(start: Any, size: Any, hidden: Any, table: Any, *bias: Any) -> tuple[Any, Any]:
+    def chunk(start: Any, size: Any, hidden: Any, table: Any, *bias: Any) -> tuple[Any, Any, Any]:
+        """Returns rows of the table, their logits, and the backward pass of `finish`."""
         rows = tf.slice(table, [start, 0], [size, depth])
-        logits = tf.matmul(hidden, rows, transpose_b=True)
-        return rows, (logits + tf.slice(bias[0], [start], [size]) if bias else logits)
+        terms = [tf.matmul(hidden, rows, transpose_b=True)]
+        terms += [tf.slice(each, [start], [size]) for each in bias]
+        if finish is None:
+            logits = terms[0] + terms[1] if bias else terms[0]
+            return rows, logits, lambda d: [d, *(tf.reduce_sum(d, 0) for _ in bias)]
+        with tf.GradientTape() as tape:
+            tape.watch(terms)
+            logits = finish(*terms)
+        return rows, logits, lambda d: tape.gradient(logits, terms, d)
 
     def locate(start: Any, size: Any) -> tuple[Any, Any]:
         """Returns a column of the chunk for each token, and whether that is its label."""
@@ -102,7 +82,7 @@ def cross_entropy_in_chunks(
         zeros = tf.zeros_like(labels, table.dtype)
         # A finite floor keeps a chunk of banned words, whose logits are -inf, from making NaN.
         first = (zeros + table.dtype.min, zeros, zeros, zeros)
-        top, total, picked, gaps = _fold(visit, first, vocabulary, size)[0]
+        top, total, picked, gaps = fold(visit, first, vocabulary, size)[0]
         gap = on * (picked - top)
         return top, total, gap if off is None else gap + off * gaps
 
@@ -118,7 +98,7 @@ def cross_entropy_in_chunks(
             tokens = tf.range(tf.size(labels))
 
             def visit(d_hidden: Any, start: Any, size: Any) -> Any:
-                rows, logits = chunk(start, size, *tensors)
+                rows, logits, backward = chunk(start, size, *tensors)
                 # The target is subtracted before any sum over tokens, where it would cancel badly.
                 d_logits = tf.exp(logits - top[:, None]) * d_total[:, None]
                 if off is not None:
@@ -128,12 +108,12 @@ def cross_entropy_in_chunks(
                 d_logits = tf.tensor_scatter_nd_add(
                     d_logits, tf.stack([tokens, place], 1), at_label
                 )
-                pieces = [tf.matmul(d_logits, hidden, transpose_a=True)]
-                pieces += [tf.reduce_sum(d_logits, 0) for _ in bias]
-                return d_hidden + tf.matmul(d_logits, rows), pieces
+                d_products, *d_bias = backward(d_logits)
+                d_rows = tf.matmul(d_products, hidden, transpose_a=True)
+                return d_hidden + tf.matmul(d_products, rows), [d_rows, *d_bias]
 
             specs = [tf.TensorSpec(x.shape[1:], x.dtype) for x in (table, *bias)]
-            d_hidden, others = _fold(visit, tf.zeros_like(hidden), vocabulary, size, specs)
+            d_hidden, others = fold(visit, tf.zeros_like(hidden), vocabulary, size, specs)
             return [d_hidden, *others]
 
         return (total, gap), gradient

@@ -1,10 +1,11 @@
 """Sample weights, masks and reductions of a loss that has one value for each position."""
 
+import contextlib
 from typing import Any
 
 import tensorflow as tf
 
-from layers_lib import _tensors
+from layers_lib import _private, _replicas, _tensors
 
 
 def weights_like(losses: Any, sample_weight: Any, mask: Any) -> Any:
@@ -26,9 +27,15 @@ def reduce(losses: Any, sample_weight: Any, mask: Any, reduction: str | None) ->
         return losses * weights
     total = tf.reduce_sum(losses * weights)
     if reduction == "sum":
-        return total
+        return _reportable(total)
     if reduction != "mean_with_sample_weight":
         weights = weights_like(losses, None, mask)
-    # Replicas' gradients are summed, so each contributes a share of the mean, as in Keras.
-    replicas = tf.distribute.get_strategy().num_replicas_in_sync
-    return tf.math.divide_no_nan(total, tf.reduce_sum(weights) * replicas)
+    return _replicas.part_of_mean(total, tf.reduce_sum(weights))
+
+
+def _reportable(total: Any) -> Any:
+    """Returns a replica's own sum, except to Keras, which would misreport it for uneven shares."""
+    if _private.in_compiled_loss():
+        with contextlib.suppress(_replicas.OutOfReachError):
+            return _replicas.part_of_sum(total)
+    return total

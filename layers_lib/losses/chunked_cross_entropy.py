@@ -4,11 +4,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from layers_lib._arguments import whole_number
+from layers_lib._arguments import real_number, whole_number
 from layers_lib._symbolic import accepts_keras_tensors
 from layers_lib._tensors import as_tensor, float_dtype, wide_dtype
 from layers_lib.losses import _targets
-from layers_lib.losses._vocabulary_chunks import cross_entropy_in_chunks, vocabulary_size
+from layers_lib.losses._vocabulary_chunks import (
+    Finish,
+    cross_entropy_in_chunks,
+    soft_capped,
+    vocabulary_size,
+)
 
 
 def checked_options(
@@ -31,6 +36,7 @@ def chunked_cross_entropy(
     convention: str = "keras",
     subtract_entropy: bool = False,
     chunk_size: int = 512,
+    soft_cap: float | None = None,
 ) -> Any:
     """Returns the softmax cross entropy at each position, without holding all the logits.
 
@@ -52,13 +58,14 @@ def chunked_cross_entropy(
             Tensor2Tensor does.
         chunk_size: The number of words whose logits are held at once. It affects only memory,
             speed and rounding.
+        soft_cap: If given, each logit, with its bias, becomes `soft_cap * tanh(logit / soft_cap)`.
 
     Returns:
         `Float[*positions]`, in nats and in at least float32.
 
     Raises:
-        ValueError: If an option is out of range: `label_smoothing`, `ignore_class`, `convention`
-            or `chunk_size`.
+        ValueError: If an option is out of range: `label_smoothing`, `ignore_class`, `convention`,
+            `chunk_size` or `soft_cap`.
         ValueError: If the shapes of `y_true`, `hidden`, `table` and `bias` do not fit together.
         ValueError: If `y_true` has too narrow a float dtype to tell all the words apart.
         InvalidArgumentError: If a label in `y_true` is neither a word nor `ignore_class`. Under
@@ -72,6 +79,8 @@ def chunked_cross_entropy(
         [0.37288]
         >>> chunked_cross_entropy([0], [[1.0]], table, label_smoothing=0.1, convention="t2t")
         [0.43954]
+        >>> chunked_cross_entropy([0], [[1.0]], table, soft_cap=1.0)
+        [0.56685]
 
     References:
         Szegedy, Vanhoucke, Ioffe, Shlens and Wojna, 2016, "Rethinking the Inception Architecture
@@ -80,7 +89,14 @@ def chunked_cross_entropy(
     options = checked_options(
         label_smoothing, ignore_class, convention, subtract_entropy, chunk_size
     )
-    return losses_and_counted(y_true, hidden, table, bias, None, **options)[0]
+    finish = None if soft_cap is None else _capping(real_number("soft_cap", soft_cap))
+    return losses_and_counted(y_true, hidden, table, bias, None, finish=finish, **options)[0]
+
+
+def _capping(soft_cap: float) -> Finish:
+    if soft_cap <= 0:
+        raise ValueError(f"`soft_cap` must be above 0, or None. Received: soft_cap={soft_cap!r}")
+    return lambda products, *bias: soft_capped(sum(bias, products), soft_cap)
 
 
 def losses_and_counted(
@@ -90,6 +106,7 @@ def losses_and_counted(
     bias: Any,
     mask: Any,
     *,
+    finish: Finish | None,
     name: str = "y_true",
     **options: Any,
 ) -> tuple[Any, Any]:
@@ -112,6 +129,7 @@ def losses_and_counted(
         on=targets.on,
         off=targets.off if options["label_smoothing"] else None,
         size=options["chunk_size"],
+        finish=finish,
     )
     losses = targets.finished(tf.reshape(losses, tf.shape(targets.ids)))
     return tf.ensure_shape(losses, labels.shape.merge_with(hidden.shape[:-1])), targets.counted

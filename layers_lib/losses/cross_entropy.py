@@ -26,8 +26,7 @@ def cross_entropy(
 
     `loss = -sum(target * log_softmax(logits))`
 
-    Keras smooths only one-hot labels. Where the logits are too many to hold, use
-    `chunked_cross_entropy`, which has the same options.
+    Where the logits are too many to hold, use `chunked_cross_entropy`, which has the same options.
 
     Args:
         y_true: `Num[*positions]`. Each position's class, from 0 to `vocabulary - 1`. A last axis of
@@ -79,6 +78,9 @@ class CrossEntropyLoss(keras.losses.Loss):
     A position counts unless it is masked or its label is `ignore_class`, and whatever the others
     hold is ignored. Unlike Keras's losses it always takes logits, and never rounds labels to the
     dtype policy. Keras's `name` and `dtype` arguments are accepted too.
+
+    The mean is over the whole batch, however replicas share it: what they return adds up to it. So
+    with several replicas, call it outside any `tf.function` or loop that is inside `strategy.run`.
 
     Args:
         label_smoothing: As in `cross_entropy`.
@@ -175,10 +177,5 @@ def _losses_and_counted(
     if mask is not None or options["ignore_class"] is not None:
         # Whatever stands at an ignored position, even NaN, must not reach the gradient.
         logits = tf.where(targets.counted[..., None], logits, tf.zeros((), logits.dtype))
-    # The loss is the same for any shift, so holding this one constant is exact at every order.
-    shifted = logits - tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True))
-    target = tf.one_hot(targets.ids, vocabulary, targets.on + targets.off, targets.off)
-    # A banned class, whose logit is -inf, costs nothing unless the target has a share in it.
-    expected = tf.reduce_sum(tf.math.multiply_no_nan(shifted, target), -1)
-    losses = tf.math.log(tf.reduce_sum(tf.exp(shifted), -1)) - expected
+    losses = targets.cross_entropy(targets.ids, logits)
     return tf.ensure_shape(targets.finished(losses), positions), targets.counted

@@ -1,59 +1,79 @@
 """The output layer that brings `chunked_cross_entropy` to `fit`."""
 
-import warnings
 from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
-from layers_lib import _private
+from layers_lib import _private, _replicas
 from layers_lib._arguments import boolean, whole_number
-from layers_lib._tensors import wide_dtype
-from layers_lib.losses.chunked_cross_entropy import checked_options, losses_and_counted
+from layers_lib._tensors import as_tensor, wide_dtype
+from layers_lib.losses import _projections, _tying
+from layers_lib.losses._weighting import weights_like
+from layers_lib.losses.chunked_cross_entropy import checked_options
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
 class CrossEntropyHead(keras.Layer):
     """Turns hidden states into a loss over a large vocabulary, or into logits.
 
-    Given `labels`, it returns their `chunked_cross_entropy` and passes its mean to `add_loss`.
-    Ignored and masked positions stay out of that mean. So make the labels an input of the model,
-    and compile it with no loss. Without `labels` it returns all the logits, for generation.
-    Like any added loss, the mean is over one batch, and `sample_weight` does not reach it.
+    `loss = sum(sample_weight * nats) / sum(sample_weight)`
+
+    Given `labels`, it returns their weighted `chunked_cross_entropy` and passes this mean to
+    `add_loss`. So make the labels and any weights inputs of the model, and compile it with no
+    loss. The sums are over the whole batch, however replicas share it, without ignored and masked
+    positions. If no weight is left, the loss is 0. Without `labels` it returns all the logits, for
+    generation.
+
+    A tied head follows its embedding as it is now, with LoRA and quantized. If the embedding can be
+    called with `reverse=True`, as a `ReversibleEmbedding` can, the logits and their gradients are
+    those of that call, with its own output table, soft cap and precision. The bias comes after.
 
     The weights are `table` (Glorot uniform), unless it is tied, then `bias` (zeros).
 
     Args:
         vocabulary_size: The number of words.
-        embedding: A `keras.layers.Embedding` whose table the head uses in place of its own. The
-            two are still tied after the model is saved and loaded.
+        embedding: A `keras.layers.Embedding` that the head uses in place of its own table. The two
+            are still tied after the model is saved and loaded, pickled or deep-copied, also if a
+            backbone makes the embedding for itself.
         use_bias: Whether to add a bias to the logits.
         label_smoothing: As in `chunked_cross_entropy`.
         ignore_class: As in `chunked_cross_entropy`.
         convention: As in `chunked_cross_entropy`.
         subtract_entropy: As in `chunked_cross_entropy`.
-        chunk_size: As in `chunked_cross_entropy`.
+        chunk_size: As in `chunked_cross_entropy`. A reverse call that is quantized or overridden
+            runs on chunks of the positions instead: as many as of the words, up to 64.
 
     Call arguments:
         inputs: `Float[batch *positions depth]`. The hidden states.
         labels: `Num[batch *positions]`. Each position's word.
         mask: `Bool[batch *positions]`. Masked positions get a loss of 0. The mask is passed on.
+        sample_weight: `Float[batch *positions]`, or only its leading axes. `None` means 1. The
+            argument of `fit` with this name does not reach the head.
 
     Returns:
-        `Float[batch *rest]`, in at least float32: each position's nats if there are `labels`, and
-        otherwise its logits, on a last axis of `vocabulary_size`.
+        `Float[batch *rest]`, in at least float32: each position's weighted nats if there are
+        `labels`, and otherwise its logits, on a last axis of `vocabulary_size`.
 
     Raises:
         ValueError: If an option is out of range: `vocabulary_size`, `label_smoothing`,
             `ignore_class`, `convention` or `chunk_size`.
         ValueError: If `embedding` is not an embedding of this vocabulary and the inputs' depth.
-        ValueError: If `mask` does not match the leading axes of `labels`.
+        ValueError: If `mask` or `sample_weight` does not match the leading axes of `labels`.
+        ValueError: If `sample_weight` is given without `labels`.
+        ValueError: If the head cannot stay tied to `embedding`: in `clone_model`, `from_config`,
+            JSON or a legacy `.h5` file.
+        InvalidArgumentError: If the reverse call of `embedding` does not treat each position by
+            itself, without noise. Under XLA the loss is NaN.
         InvalidArgumentError: If an entry of `labels` is neither a word nor `ignore_class`. Under
             XLA its loss is NaN.
 
     Examples:
         >>> CrossEntropyHead(4)(np.zeros((1, 2, 8)), labels=np.array([[3, 0]]))
         [[1.386, 1.386]]
+        >>> labels, weights = np.array([[3, 0]]), np.array([[2.0, 0.0]])
+        >>> CrossEntropyHead(4)(np.zeros((1, 2, 8)), labels=labels, sample_weight=weights)
+        [[2.773, 0.000]]
 
     References:
         Press and Wolf, 2017, "Using the Output Embedding to Improve Language Models",
@@ -78,10 +98,9 @@ class CrossEntropyHead(keras.Layer):
         if embedding is not None and not (
             isinstance(embedding, keras.layers.Embedding)
             and embedding.input_dim == self.vocabulary_size
-            and embedding.quantization_mode is None
         ):
             raise ValueError(
-                "`embedding` must be an unquantized `keras.layers.Embedding` whose `input_dim` is "
+                "`embedding` must be a `keras.layers.Embedding` whose `input_dim` is "
                 f"`vocabulary_size`, {self.vocabulary_size}. Received: embedding={embedding!r}"
             )
         self.embedding = embedding
@@ -111,23 +130,31 @@ class CrossEntropyHead(keras.Layer):
             words = (self.vocabulary_size,)
             self.bias = self.add_weight(words, "zeros", name="bias", autocast=False)
 
-    def call(self, inputs: Any, labels: Any = None, mask: Any = None) -> Any:
-        table = self.own_table if self.embedding is None else self.embedding.embeddings
+    def call(
+        self, inputs: Any, labels: Any = None, mask: Any = None, *, sample_weight: Any = None
+    ) -> Any:
         dtype = wide_dtype(self.compute_dtype)
-        hidden, table = (tf.cast(tf.convert_to_tensor(x), dtype) for x in (inputs, table))
         bias = None if self.bias is None else tf.cast(self.bias.value, dtype)
-        if labels is None:
-            logits = tf.tensordot(hidden, table, [[-1], [-1]])
-            return logits if bias is None else logits + bias
-        mask = _private.get_mask(inputs) if mask is None else mask
-        losses, counted = losses_and_counted(
-            labels, hidden, table, bias, mask, name="labels", **self._options
+        projection = (
+            _projections.Table(as_tensor(self.own_table, dtype), bias)
+            if self.embedding is None
+            else _projections.projection_of(self.embedding, bias, dtype)
         )
-        count = tf.reduce_sum(tf.cast(counted, tf.int32))
-        self.add_loss(tf.reduce_sum(losses) / tf.cast(tf.maximum(count, 1), dtype))
+        if labels is None:
+            if sample_weight is not None:
+                raise ValueError("`sample_weight` weights a loss. Pass `labels` too, or neither.")
+            return projection.logits(as_tensor(inputs))
+        mask = _private.get_mask(inputs) if mask is None else mask
+        losses, counted = projection.losses(labels, as_tensor(inputs), mask, self._options)
+        weights = weights_like(losses, sample_weight, counted)
+        if sample_weight is not None:
+            losses = tf.math.multiply_no_nan(losses, weights)
+        self.add_loss(_replicas.mean_to_add(tf.reduce_sum(losses), tf.reduce_sum(weights)))
         return losses
 
-    def compute_output_spec(self, inputs: Any, labels: Any = None, mask: Any = None) -> Any:
+    def compute_output_spec(
+        self, inputs: Any, labels: Any = None, mask: Any = None, *, sample_weight: Any = None
+    ) -> Any:
         words = (self.vocabulary_size,) if labels is None else ()
         return keras.KerasTensor((*inputs.shape[:-1], *words), wide_dtype(self.compute_dtype).name)
 
@@ -137,18 +164,13 @@ class CrossEntropyHead(keras.Layer):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
             "vocabulary_size": self.vocabulary_size,
-            "embedding": keras.saving.serialize_keras_object(self.embedding),
+            **_tying.tie_config(self, CrossEntropyHead),
             "use_bias": self.use_bias,
             **self._options,
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        embedding = keras.saving.deserialize_keras_object(config["embedding"])
-        if embedding is not None and not _private.is_saving_or_loading():
-            warnings.warn(
-                "This CrossEntropyHead gets its own copy of `embedding`: a config or a clone "
-                "cannot keep two layers tied. Use `model.save` and `load_model`, which do.",
-                stacklevel=2,
-            )
+        config = dict(config)
+        embedding = _tying.tied_embedding(config["embedding"], config.pop("embedding_path", []))
         return cls(**config | {"embedding": embedding})

@@ -1,5 +1,7 @@
 """`chunked_cross_entropy` and its head, beyond what conformance covers."""
 
+import copy
+
 import keras
 import numpy as np
 import pytest
@@ -145,3 +147,27 @@ def test_a_mask_that_broadcasts_counts_every_position():
     head = ll.CrossEntropyHead(7)
     losses = head(np.random.normal(size=(2, 5, 4)), np.ones((2, 5)), np.array([[True], [False]]))
     np.testing.assert_allclose(head.losses[0], np.mean(losses[0]), rtol=1e-6)
+
+
+def test_weights_and_a_mask_make_a_weighted_mean_in_fit():
+    inputs = [keras.Input((4,), dtype=dtype) for dtype in ("int32", "int32", "float32")]
+    head = ll.CrossEntropyHead(7, ignore_class=-1)
+    hidden = layers.Embedding(7, 8, "he_normal", mask_zero=True)(inputs[0])
+    model = keras.Model(inputs, head(hidden, inputs[1], sample_weight=inputs[2]))
+    model = copy.deepcopy(model)
+    weights, counted = np.random.uniform(0, 2, (2, 4)), (TOKENS > 0) & (LABELS >= 0)
+    nats = model([TOKENS, LABELS, np.ones((2, 4))]).numpy()
+    model.compile("sgd")
+    loss = model.fit([TOKENS, LABELS, weights], verbose=0).history["loss"]
+    np.testing.assert_allclose(loss, np.average(nats[counted], weights=weights[counted]), 1e-5)
+
+
+def test_all_weights_zero_give_no_loss_and_no_gradient():
+    head, hidden = ll.CrossEntropyHead(3, use_bias=True), normal(2, 4)
+    head.build(hidden.shape)
+    head.bias.assign([0, 0, -np.inf])
+    with tf.GradientTape() as tape:
+        tape.watch(hidden)
+        head(hidden, np.array([0, 2]), sample_weight=np.zeros(2))
+    assert head.losses == [0]
+    assert not any(np.any(x) for x in tape.gradient(head.losses, [hidden, *head.weights]))

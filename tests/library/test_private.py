@@ -30,7 +30,7 @@ class Running(keras.Layer):
 
 def test_every_name_is_pinned_here():
     names = [name for name, value in vars(_private).items() if not inspect.ismodule(value)]
-    source = Path(__file__).read_text()
+    source = "".join(path.read_text() for path in Path(__file__).parent.glob("test_private*.py"))
     assert [n for n in names if n[0] != "_" and f"_private.{n}" not in source] == []
 
 

@@ -93,6 +93,9 @@ class DiscretizedMixLogisticLoss(keras.losses.Loss):
     rounded to the dtype policy, and whatever masked positions hold is ignored. Keras's `name`
     and `dtype` arguments are accepted too.
 
+    The mean is over the whole batch, however replicas share it: what they return adds up to it. So
+    with several replicas, call it outside any `tf.function` or loop that is inside `strategy.run`.
+
     Args:
         levels: How many values a channel can take.
         value_range: The labels of the lowest and highest levels. `None` means 0 and `levels - 1`.

@@ -20,9 +20,14 @@ _BAD_OPTIONS = [*BAD_TARGETS, {"chunk_size": 0}]
 
 
 @spec(
-    cases={"vocabulary": st.integers(1, 9), "y_true": some_labels, **_OPTIONS},
+    cases={
+        "vocabulary": st.integers(1, 9),
+        "y_true": some_labels,
+        "soft_cap": choice(None, 0.5, 30.0),
+        **_OPTIONS,
+    },
     raises={
-        "an option is out of range": _BAD_OPTIONS,
+        "an option is out of range": [*_BAD_OPTIONS, *({"soft_cap": x} for x in (0, -1, np.inf))],
         "do not fit together": [
             "chunked_cross_entropy([0, 1], [[1.0]], [[1.0], [2.0]])",
             "chunked_cross_entropy([0], [[1.0]], [[1.0, 2.0]])",
@@ -50,6 +55,7 @@ def chunked_cross_entropy(
     convention: str = "keras",
     subtract_entropy: bool = False,
     chunk_size: int = 512,
+    soft_cap: float | None = None,
 ) -> Array:
     """Returns the softmax cross entropy at each position, without holding all the logits.
 
@@ -71,13 +77,14 @@ def chunked_cross_entropy(
             Tensor2Tensor does.
         chunk_size: The number of words whose logits are held at once. It affects only memory,
             speed and rounding.
+        soft_cap: If given, each logit, with its bias, becomes `soft_cap * tanh(logit / soft_cap)`.
 
     Returns:
         `Float[*positions]`, in nats and in at least float32.
 
     Raises:
-        ValueError: If an option is out of range: `label_smoothing`, `ignore_class`, `convention`
-            or `chunk_size`.
+        ValueError: If an option is out of range: `label_smoothing`, `ignore_class`, `convention`,
+            `chunk_size` or `soft_cap`.
         ValueError: If the shapes of `y_true`, `hidden`, `table` and `bias` do not fit together.
         ValueError: If `y_true` has too narrow a float dtype to tell all the words apart.
         InvalidArgumentError: If a label in `y_true` is neither a word nor `ignore_class`. Under
@@ -91,6 +98,8 @@ def chunked_cross_entropy(
         [0.37288]
         >>> chunked_cross_entropy([0], [[1.0]], table, label_smoothing=0.1, convention="t2t")
         [0.43954]
+        >>> chunked_cross_entropy([0], [[1.0]], table, soft_cap=1.0)
+        [0.56685]
 
     References:
         Szegedy, Vanhoucke, Ioffe, Shlens and Wojna, 2016, "Rethinking the Inception Architecture
@@ -102,7 +111,10 @@ def chunked_cross_entropy(
         "convention": convention,
         "subtract_entropy": subtract_entropy,
     }
-    return nats(y_true, hidden @ table.T + (0 if bias is None else bias), options)
+    logits = hidden @ table.T + (0 if bias is None else bias)
+    if soft_cap is not None:
+        logits = soft_cap * np.tanh(logits / soft_cap)
+    return nats(y_true, logits, options)
 
 
 def _head_labels(
@@ -111,11 +123,28 @@ def _head_labels(
     return some_labels(rng, shape, vocabulary_size, ignore_class)
 
 
+def _head_weights(rng: np.random.Generator, shape: Shape, labels: Any, weighted: bool) -> Any:
+    if labels is None or not weighted:
+        return None
+    return rng.uniform(0.1, 2, shape) * (rng.random(shape) < 0.8)
+
+
+_MIXES_POSITIONS = """
+class Mixing(keras.layers.ReversibleEmbedding):
+    def call(self, inputs, reverse=False):
+        return super().call(tf.cumsum(inputs, 1) if reverse else inputs, reverse)
+
+CrossEntropyHead(5, embedding=Mixing(5, 2))(np.ones((1, 3, 2)), np.ones((1, 3)))
+"""
+
+
 @spec(
     cases={
         "vocabulary_size": st.integers(1, 9),
         "use_bias": choice(False, True),
         "labels": _head_labels,
+        "weighted": choice(False, True),
+        "sample_weight": _head_weights,
         **_OPTIONS,
     },
     raises={
@@ -125,9 +154,16 @@ def _head_labels(
             "CrossEntropyHead(5, embedding=keras.layers.Embedding(6, 2))",
             "CrossEntropyHead(5, embedding=keras.layers.Embedding(5, 2))(np.ones((1, 3)))",
         ],
-        "`mask` does not match": (
-            "CrossEntropyHead(3)(np.ones((2, 5, 4)), np.ones((2, 5)), np.ones(5))"
+        "does not match the leading axes": [
+            f"CrossEntropyHead(3)(np.ones((2, 5, 4)), np.ones((2, 5)), {name}=np.ones(5))"
+            for name in ("mask", "sample_weight")
+        ],
+        "is given without": "CrossEntropyHead(3)(np.ones((2, 4)), sample_weight=np.ones(2))",
+        "cannot stay tied": (
+            "CrossEntropyHead.from_config("
+            "CrossEntropyHead(5, embedding=keras.layers.Embedding(5, 2)).get_config())"
         ),
+        "each position by itself": _MIXES_POSITIONS,
         "neither a word nor": {"vocabulary_size": 4, "labels": constant(4)},
     },
     wide_output=True,
@@ -135,44 +171,63 @@ def _head_labels(
 class CrossEntropyHead(Layer):
     """Turns hidden states into a loss over a large vocabulary, or into logits.
 
-    Given `labels`, it returns their `chunked_cross_entropy` and passes its mean to `add_loss`.
-    Ignored and masked positions stay out of that mean. So make the labels an input of the model,
-    and compile it with no loss. Without `labels` it returns all the logits, for generation.
-    Like any added loss, the mean is over one batch, and `sample_weight` does not reach it.
+    `loss = sum(sample_weight * nats) / sum(sample_weight)`
+
+    Given `labels`, it returns their weighted `chunked_cross_entropy` and passes this mean to
+    `add_loss`. So make the labels and any weights inputs of the model, and compile it with no
+    loss. The sums are over the whole batch, however replicas share it, without ignored and masked
+    positions. If no weight is left, the loss is 0. Without `labels` it returns all the logits, for
+    generation.
+
+    A tied head follows its embedding as it is now, with LoRA and quantized. If the embedding can be
+    called with `reverse=True`, as a `ReversibleEmbedding` can, the logits and their gradients are
+    those of that call, with its own output table, soft cap and precision. The bias comes after.
 
     The weights are `table` (Glorot uniform), unless it is tied, then `bias` (zeros).
 
     Args:
         vocabulary_size: The number of words.
-        embedding: A `keras.layers.Embedding` whose table the head uses in place of its own. The
-            two are still tied after the model is saved and loaded.
+        embedding: A `keras.layers.Embedding` that the head uses in place of its own table. The two
+            are still tied after the model is saved and loaded, pickled or deep-copied, also if a
+            backbone makes the embedding for itself.
         use_bias: Whether to add a bias to the logits.
         label_smoothing: As in `chunked_cross_entropy`.
         ignore_class: As in `chunked_cross_entropy`.
         convention: As in `chunked_cross_entropy`.
         subtract_entropy: As in `chunked_cross_entropy`.
-        chunk_size: As in `chunked_cross_entropy`.
+        chunk_size: As in `chunked_cross_entropy`. A reverse call that is quantized or overridden
+            runs on chunks of the positions instead: as many as of the words, up to 64.
 
     Call arguments:
         inputs: `Float[batch *positions depth]`. The hidden states.
         labels: `Num[batch *positions]`. Each position's word.
         mask: `Bool[batch *positions]`. Masked positions get a loss of 0. The mask is passed on.
+        sample_weight: `Float[batch *positions]`, or only its leading axes. `None` means 1. The
+            argument of `fit` with this name does not reach the head.
 
     Returns:
-        `Float[batch *rest]`, in at least float32: each position's nats if there are `labels`, and
-        otherwise its logits, on a last axis of `vocabulary_size`.
+        `Float[batch *rest]`, in at least float32: each position's weighted nats if there are
+        `labels`, and otherwise its logits, on a last axis of `vocabulary_size`.
 
     Raises:
         ValueError: If an option is out of range: `vocabulary_size`, `label_smoothing`,
             `ignore_class`, `convention` or `chunk_size`.
         ValueError: If `embedding` is not an embedding of this vocabulary and the inputs' depth.
-        ValueError: If `mask` does not match the leading axes of `labels`.
+        ValueError: If `mask` or `sample_weight` does not match the leading axes of `labels`.
+        ValueError: If `sample_weight` is given without `labels`.
+        ValueError: If the head cannot stay tied to `embedding`: in `clone_model`, `from_config`,
+            JSON or a legacy `.h5` file.
+        InvalidArgumentError: If the reverse call of `embedding` does not treat each position by
+            itself, without noise. Under XLA the loss is NaN.
         InvalidArgumentError: If an entry of `labels` is neither a word nor `ignore_class`. Under
             XLA its loss is NaN.
 
     Examples:
         >>> CrossEntropyHead(4)(np.zeros((1, 2, 8)), labels=np.array([[3, 0]]))
         [[1.386, 1.386]]
+        >>> labels, weights = np.array([[3, 0]]), np.array([[2.0, 0.0]])
+        >>> CrossEntropyHead(4)(np.zeros((1, 2, 8)), labels=labels, sample_weight=weights)
+        [[2.773, 0.000]]
 
     References:
         Press and Wolf, 2017, "Using the Output Embedding to Improve Language Models",
@@ -194,9 +249,28 @@ class CrossEntropyHead(Layer):
         return [table, *([Weight("bias", table.shape[:1], "zeros")] if self.use_bias else [])]
 
     def call(
-        self, inputs: Array, weights: Weights, mask: Array | None, labels: Array | None = None
+        self,
+        inputs: Array,
+        weights: Weights,
+        mask: Array | None,
+        labels: Array | None = None,
+        *,
+        sample_weight: Array | None = None,
     ) -> Array:
         logits = inputs @ weights["table"].T + weights.get("bias", 0)
         if labels is None:
             return logits
-        return np.where(True if mask is None else mask, nats(labels, logits, vars(self)), 0.0)
+        shares = self._shares(labels, mask, sample_weight)
+        return np.where(shares != 0, shares * nats(labels, logits, vars(self)), 0.0)
+
+    def added_loss(
+        self, outputs: Array, labels: Array | None, mask: Array | None, sample_weight: Array | None
+    ) -> Any:
+        if labels is None:
+            return 0.0
+        total = self._shares(labels, mask, sample_weight).sum()
+        return outputs.sum() / total if total else 0.0
+
+    def _shares(self, labels: Array, mask: Array | None, sample_weight: Array | None) -> Array:
+        counts = (labels != self.ignore_class) & (True if mask is None else mask)
+        return np.asarray(counts if sample_weight is None else (counts.T * sample_weight.T).T)

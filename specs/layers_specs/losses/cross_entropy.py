@@ -65,8 +65,7 @@ def cross_entropy(
 
     `loss = -sum(target * log_softmax(logits))`
 
-    Keras smooths only one-hot labels. Where the logits are too many to hold, use
-    `chunked_cross_entropy`, which has the same options.
+    Where the logits are too many to hold, use `chunked_cross_entropy`, which has the same options.
 
     Args:
         y_true: `Num[*positions]`. Each position's class, from 0 to `vocabulary - 1`. A last axis of
@@ -149,6 +148,9 @@ class CrossEntropyLoss(Loss):
     A position counts unless it is masked or its label is `ignore_class`, and whatever the others
     hold is ignored. Unlike Keras's losses it always takes logits, and never rounds labels to the
     dtype policy. Keras's `name` and `dtype` arguments are accepted too.
+
+    The mean is over the whole batch, however replicas share it: what they return adds up to it. So
+    with several replicas, call it outside any `tf.function` or loop that is inside `strategy.run`.
 
     Args:
         label_smoothing: As in `cross_entropy`.
