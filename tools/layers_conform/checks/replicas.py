@@ -1,5 +1,6 @@
 """Checks under `MirroredStrategy`, on two logical devices."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import tensorflow as tf
 from layers_conform.cases.case import Case, Values, weight_key
 from layers_conform.cases.drawing import another_batch
 from layers_conform.cases.precision import FLOAT32, largest
-from layers_conform.cases.reference import Expected, evaluate, evaluate_checked
+from layers_conform.cases.reference import evaluate, evaluate_checked
 from layers_conform.checks.agreement import (
     compare_form,
     compare_gradients,
@@ -17,10 +18,11 @@ from layers_conform.checks.agreement import (
 )
 from layers_conform.checks.randomness import is_noisy
 from layers_conform.errors import CannotRun, Unsuitable
-from layers_conform.running.instance import Instance, Tensors, to_numpy
+from layers_conform.running.instance import Instance, Observed, Tensors, to_numpy
 from layers_conform.running.modes import on_replica
 from layers_conform.running.noise import recover_noise
 from layers_conform.trial import Trial
+from layers_specs._declare.kinds import call_by_name
 
 _NOISE_CALLS = 16
 
@@ -41,11 +43,19 @@ def replicas(trial: Trial) -> None:
     strategy, spec = mirrored_strategy(), trial.spec
     in_training = spec.kind == "layer" and "training" not in spec.declared.cases
     training = {"training": True} if in_training else {}
-    if spec.kind in ("loss", "metric"):
-        count = 8 if spec.kind == "loss" else 2  # Each reduction shares differently.
-        trial.for_cases(count, lambda case: _scores(trial, strategy, case))
+    if spec.kind == "loss":  # Each reduction shares differently.
+        trial.for_cases(5 if spec.mask else 8, lambda case: _loss(trial, strategy, case))
+        trial.for_cases(3, lambda case: _loss(trial, strategy, case), where=_can_be_padded)
+    elif spec.kind == "metric":
+        trial.for_cases(2, lambda case: _metric(trial, strategy, case))
     elif not spec.declared.random:
         trial.for_cases(2, lambda case: _results(trial, strategy, case), rules=training)
+    if hasattr(spec.definition, "added_loss"):
+        trial.for_cases(
+            3,
+            lambda case: _added_loss(trial, strategy, case),
+            where=lambda case: spec.mask is None or _can_be_padded(case),
+        )
     if spec.is_random:
         training = {"training": True} if spec.kind == "layer" else {}
         trial.for_cases(
@@ -90,32 +100,121 @@ def _compare_copies(trial: Trial, strategy: Any, instance: Instance, updates: li
             trial.close(f"On replica {replica}, {key}", to_numpy(copy), wanted, tolerance)
 
 
-def _scores(trial: Trial, strategy: Any, case: Case) -> None:
-    """A metric pools the replicas' batches; a loss is each one's, or its share of their mean."""
-    instance, other = _mirrored(trial, strategy, case), another_batch(case)
-    batches = strategy.experimental_distribute_values_from_function(
-        lambda context: instance.tensors((case, other)[context.replica_id_in_sync_group].inputs)
-    )
-    if case.spec.kind == "loss":
-        results = tf.function(lambda: strategy.run(instance.score, (batches,)))()
-        found = to_numpy(strategy.experimental_local_results(results)[0])
-        expected = evaluate_checked(case)
-        whole = expected.outputs[0]
-        is_share = largest(2 * found - whole) < largest(found - whole)
-        compare_outputs(trial, case, FLOAT32, None, [found * (1 + is_share)], expected)
-        return
-    if any(slot.axes[:1] != case.first_axes[:1] or not slot.axes for slot in case.slots.values()):
+def _can_be_padded(case: Case) -> bool:
+    """Whether the second of `_shares` has real positions, but fewer than the first."""
+    return "mask" in case.values and bool(_shares(case)[1].values["mask"].any())
+
+
+def _shares(case: Case) -> tuple[Case, Case]:
+    """Returns a batch for each replica. Where there is a mask, the second has more padding."""
+    other = another_batch(case)
+    if "mask" not in other.values:
+        return case, other
+    mask = other.values["mask"]
+    kept = np.arange(mask.size).reshape(mask.shape) < case.values["mask"].sum() // 2
+    return case, other.with_values({"mask": mask & kept})
+
+
+def _joined(first: Case, *others: Case) -> Case:
+    """Returns the whole batch, of which these are the shares."""
+    inputs = [first.slots[key] for key in first.inputs]
+    if any(slot.axes[:1] != first.first_axes[:1] or not slot.axes for slot in inputs):
         raise Unsuitable
+    whole = {k: np.concatenate([each.values[k] for each in (first, *others)]) for k in first.inputs}
+    return first.with_values(whole, "in equal shares on two replicas")
+
+
+def _on_each(
+    strategy: Any, instance: Instance, shares: Sequence[Case], step: Callable[[Tensors], Any]
+) -> Any:
+    batches = strategy.experimental_distribute_values_from_function(
+        lambda context: instance.tensors(shares[context.replica_id_in_sync_group].inputs)
+    )
+    return strategy.experimental_local_results(
+        tf.function(lambda: strategy.run(step, (batches,)))()
+    )
+
+
+def _metric(trial: Trial, strategy: Any, case: Case) -> None:
+    """A metric pools the replicas' batches."""
+    instance, shares = _mirrored(trial, strategy, case), _shares(case)
+    trial.case = whole = _joined(*shares)
 
     def update(tensors: Tensors) -> None:
         instance.object.update_state(*instance.masked_arguments(tensors).values())
 
-    tf.function(lambda: strategy.run(update, (batches,)))()
-    both = case.with_values(
-        {k: np.concatenate([v, other.values[k]]) for k, v in case.inputs.items()}
+    _on_each(strategy, instance, shares, update)
+    found = to_numpy(instance.object.result())
+    compare_outputs(trial, whole, FLOAT32, None, [found], evaluate(whole))
+
+
+def _loss(trial: Trial, strategy: Any, case: Case) -> None:
+    """A sum or a mean is the whole batch's. Any other loss is each replica's own, or half of it."""
+    instance, shares = _mirrored(trial, strategy, case), _shares(case)
+    expected = evaluate_checked(case)
+    if _is_sum_or_mean(*shares):
+        _add_up(trial, strategy, instance, shares)
+        return
+    found, own = (
+        to_numpy(_on_each(strategy, instance, shares, instance.score)[0]),
+        expected.outputs[0],
     )
-    pooled: Expected = evaluate(both)
-    compare_outputs(trial, both, FLOAT32, None, [to_numpy(instance.object.result())], pooled)
+    is_half = largest(2 * found - own) < largest(found - own)
+    compare_outputs(trial, case, FLOAT32, None, [found * (1 + is_half)], expected)
+
+
+def _is_sum_or_mean(first: Case, second: Case) -> bool:
+    """Whether the reference is linear in its examples, as a contrastive loss, say, is not."""
+    try:
+        a, aa, ab, aab, abb = (
+            evaluate(_joined(*each)).outputs[0]
+            for each in (
+                [first],
+                [first] * 2,
+                [first, second],
+                [first, first, second],
+                [first, second, second],
+            )
+        )
+    except Unsuitable:
+        return False
+    if a.ndim:
+        return False
+    if np.isclose(aa, a, 1e-9, 0):
+        # A mean's distance from `a` is d / (1 + r) for the ratio r of the two shares' weights.
+        x, y, z = ab - a, aab - a, abb - a
+        return bool(abs(3 * y * z - x * (z + 2 * y)) <= 1e-9 * (abs(a) + abs(ab)) * abs(x))
+    return bool(np.isclose(aa, 2 * a, 1e-9, 0) and np.isclose(aab, a + ab, 1e-9, 0))
+
+
+def _add_up(trial: Trial, strategy: Any, instance: Instance, shares: Sequence[Case]) -> None:
+    trial.case = whole = _joined(*shares)
+    ones = [np.ones(())] if whole.spec.differentiable else None
+    results = _on_each(strategy, instance, shares, lambda x: instance.forward_and_backward(x, ones))
+    first, second = map(instance.observed, results)
+    total = first.outputs[0] + second.outputs[0]
+    gradients = {k: np.concatenate([v, second.gradients[k]]) for k, v in first.gradients.items()}
+    with trial.circumstance("added over the replicas"):
+        compare_outputs(trial, whole, FLOAT32, None, [total], evaluate(whole))
+        if ones:
+            observed = Observed([total], [None], {}, gradients)
+            compare_gradients(trial, whole, FLOAT32, None, observed, ones)
+
+
+def _added_loss(trial: Trial, strategy: Any, case: Case) -> None:
+    """What the replicas give to `add_loss` averages to the spec's `added_loss` of the batch."""
+    instance, shares = _mirrored(trial, strategy, case), _shares(case)
+    trial.case = whole = _joined(*shares)
+
+    def added(tensors: Tensors) -> Any:
+        instance.apply(tensors, training=case.training)
+        return sum(instance.object.losses, tf.zeros(()))
+
+    offered = {"outputs": evaluate(whole).outputs[0], "weights": whole.weights, "mask": whole.mask}
+    reference = case.spec.definition(**case.options).added_loss
+    due = call_by_name(reference, {**whole.arguments(), **offered})
+    found = np.mean([to_numpy(x) for x in _on_each(strategy, instance, shares, added)])
+    trial.close("The mean of the replicas' added losses", found, due, 1e-4 * max(abs(due), 1.0))
 
 
 def _noise_differs(trial: Trial, strategy: Any, case: Case) -> None:

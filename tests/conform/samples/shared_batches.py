@@ -1,0 +1,62 @@
+"""Losses on replicas: specs, and implementations that are right on one device."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import layers_lib as ll
+from layers_specs import Loss, spec
+
+
+class MeanOfMeans(ll.CrossEntropyLoss):
+    """Each replica divides by its own count, as Keras's losses do."""
+
+    def __call__(self, y_true, y_pred, sample_weight=None):
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        options = self.get_config() | {"reduction": None}
+        each = ll.CrossEntropyLoss(**options)(y_true, y_pred, sample_weight)
+        if self.reduction == "sum":
+            return tf.reduce_sum(each)
+        weights = tf.cast(self._score(y_true, y_pred)[1], each.dtype)
+        if self.reduction == "mean_with_sample_weight" and sample_weight is not None:
+            weights *= sample_weight
+        return tf.math.divide_no_nan(tf.reduce_sum(each), tf.reduce_sum(weights) * replicas)
+
+
+class OnlyTheValueIsPooled(MeanOfMeans):
+    def __call__(self, *args, **kwargs):
+        wrong = super().__call__(*args, **kwargs)
+        return wrong + tf.stop_gradient(ll.CrossEntropyLoss.__call__(self, *args, **kwargs) - wrong)
+
+
+class HeadAddsItsOwnMean(ll.CrossEntropyHead):
+    def add_loss(self, loss):
+        pass
+
+    def call(self, inputs, labels=None, mask=None, *, sample_weight=None):
+        outputs = super().call(inputs, labels, mask, sample_weight=sample_weight)
+        count = tf.math.count_nonzero(outputs, dtype=outputs.dtype)
+        keras.Layer.add_loss(self, tf.math.divide_no_nan(tf.reduce_sum(outputs), count))
+        return outputs
+
+
+class PlainSpread(keras.losses.Loss):
+    def call(self, y_true, y_pred):
+        errors = y_true - y_pred
+        return tf.square(errors - tf.reduce_mean(errors))
+
+
+@spec(target="shared_batches:PlainSpread")
+class Spread(Loss):
+    """The variance of the errors in a batch, which is no mean of what examples give alone.
+
+    Call arguments:
+        y_true: `Float[batch]`.
+        y_pred: `Float[batch]`.
+
+    Returns:
+        `Float[]`.
+    """
+
+    def call(self, y_true, y_pred):
+        return np.var(y_true - y_pred)

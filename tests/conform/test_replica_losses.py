@@ -1,0 +1,40 @@
+"""`replicas` holds a mean to the real positions of the whole batch."""
+
+import numpy as np
+import pytest
+import shared_batches
+import tensorflow as tf
+
+import layers_lib as ll
+
+
+@pytest.mark.parametrize(
+    ("target", "spec", "saying"),
+    [
+        (shared_batches.MeanOfMeans, "CrossEntropyLoss", "Added over the replicas"),
+        (shared_batches.OnlyTheValueIsPooled, "CrossEntropyLoss", "gradient"),
+        (shared_batches.HeadAddsItsOwnMean, "CrossEntropyHead", "added losses"),
+    ],
+)
+def test_a_mean_of_means_is_caught(judge, target, spec, saying):
+    result = judge(spec, "replicas", target)
+    assert result.status == "failed"
+    assert saying in result.message
+
+
+def test_a_loss_that_couples_examples_may_be_each_replicas_own(judge):
+    assert judge("Spread", "replicas", spec_path=shared_batches.__file__).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("kind", "due"), [(ll.CrossEntropyLoss, 1.75), (shared_batches.MeanOfMeans, 2.5)]
+)
+def test_shares_with_losses_of_four_and_of_three_ones(kind, due, mirrored):
+    labels = tf.constant([[0, -1, -1], [0, 0, 0]])
+    logits = tf.constant([[[0, np.log(np.expm1(nats))]] * 3 for nats in (4, 1)], tf.float32)
+
+    def step():
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        return kind(ignore_class=-1)(labels[replica], logits[replica])
+
+    np.testing.assert_allclose(mirrored.reduce("sum", mirrored.run(step), None), due, rtol=1e-6)
