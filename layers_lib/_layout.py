@@ -63,10 +63,11 @@ class LayerWithLayout(keras.layers.Layer):
 
 
 def layout_of(layer: Any) -> Layout:
-    """Returns the layout of any layer. A wrapper that decodes has that of its first layer."""
-    if data_format := getattr(layer, "data_format", None):
-        return _LAYOUTS[data_format]
+    """Returns the layout of one of our layers. A wrapper has that of its first layer."""
+    if isinstance(layer, LayerWithLayout):
+        return layer._layout
     inner = getattr(layer, "layer", None) or next(iter(getattr(layer, "blocks", ())), None)
+    # Only wrappers that decode keep the axes in place: `TimeDistributed` does not.
     return layout_of(inner) if inner is not None and hasattr(layer, "step") else CHANNELS_LAST
 
 

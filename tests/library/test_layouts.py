@@ -79,13 +79,14 @@ def test_layers_without_a_layout_ignore_the_setting(make, channels_first):
 @pytest.mark.parametrize(
     "norm",
     [
+        *(lambda axis, name=name: name for name in ("layer", "batch", "instance")),
         lambda axis: keras.layers.BatchNormalization(axis),
         lambda axis: ll.GroupNorm(2, axis=axis),
         lambda axis: ll.LayerNorm(axis),
         lambda axis: ll.LayerNorm((1, 2), center=False, scale=False),
     ],
 )
-def test_a_block_places_the_mask_for_a_norm_layer(norm):
+def test_a_block_places_the_mask_for_its_norm(norm):
     """There are as many channels as steps, so a misplaced mask would fit."""
     first = ll.ConvBlock(4, kernel_sizes=[3, 3], norm=norm(1), **FIRST)
     first = ll.ConvBlock.from_config(first.get_config())
@@ -119,6 +120,25 @@ def test_decoding_knows_that_the_last_axis_is_time(make):
     make(keras.layers.Softmax(1)).initial_state(1, step_shape=[3])
     with pytest.raises(ValueError, match="`activation` to treat each step alone"):
         make("softmax").initial_state(1, step_shape=[3])
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        (ll.Conv, {"filters": 2, "kernel_size": 1}),
+        (ll.MaskedConv, {"filters": 2, "kernel_size": 1}),
+        (ll.PartialConv, {"filters": 2, "kernel_size": 1}),
+        (ll.ConvBlock, {"filters": 2, "kernel_sizes": [1]}),
+        (ll.GatedResidualBlock, {}),
+        (ll.research.ConvGRU, {"kernel_size": 1}),
+        (ll.Pool, {"pool_size": 1}),
+        (ll.GlobalPool, {}),
+        (ll.Cutout, {"size": 1}),
+    ],
+)
+def test_a_config_without_a_layout_is_channels_last(kind, config, channels_first):
+    assert kind(**config).data_format == "channels_first"
+    assert kind.from_config(config).data_format == "channels_last"
 
 
 def test_known_may_leave_out_its_channel_axis():

@@ -123,6 +123,13 @@ def test_other_rows_are_refused(merge):
         merge(rows(), rows().to_tensor())
 
 
+def test_compiled_code_follows_new_row_lengths():
+    pool = ll.GlobalPool("average")
+    compiled = tf.function(pool, jit_compile=True)
+    for x in (rows(), rows((1, 1, 0, 5))):
+        assert_each_row_as_alone(pool, x, compiled(x))
+
+
 def test_other_rows_give_nan_under_xla():
     merge = tf.function(ll.ShakeShake(), jit_compile=True)
     assert np.isnan(merge([rows(), rows((4, 0, 2, 1))]).flat_values).all()
