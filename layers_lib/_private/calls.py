@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from layers_lib._private.lookup import Module, attribute
@@ -35,6 +35,23 @@ def _keras_globals(**values: Any) -> Iterator[None]:
     finally:
         for name, value in before.items():
             global_state.set_global_attribute(name, value)
+
+
+def on_layer_calls(report: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
+    """Calls `report(layer)` as each layer starts to run, when it opens its name scope."""
+    outer = global_state.get_global_attribute("name_scope_stack", default=[])
+    return _keras_globals(name_scope_stack=_ReportingScopes(outer, report))
+
+
+class _ReportingScopes(list[Any]):
+    def __init__(self, outer: list[Any], report: Callable[[Any], None]) -> None:
+        super().__init__(outer)
+        self.reports: list[Callable[[Any], None]] = [*getattr(outer, "reports", ()), report]
+
+    def append(self, scope: Any) -> None:
+        super().append(scope)
+        for report in self.reports:
+            report(scope.caller)
 
 
 class CallContext:

@@ -1,7 +1,8 @@
 """TensorFlow's ops and graphs."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -17,14 +18,14 @@ op_def_registry = Module("tensorflow.python.framework.op_def_registry")
 
 
 @contextlib.contextmanager
-def on_eager_ops(report: Callable[[str, Sequence[Any], Sequence[Any]], None]) -> Iterator[None]:
-    """Calls `report(op type or function name, inputs, outputs)` after each eager op."""
+def on_eager_ops(report: Callable[[str, Any, Any, Any], None]) -> Iterator[None]:
+    """Calls `report(op type or function name, inputs, outputs, attributes)` after each eager op."""
 
     def callback(
         kind: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> None:
         if graph is None:
-            report(tf.compat.as_str(kind), inputs, outputs or ())
+            report(tf.compat.as_str(kind), inputs, outputs or (), attrs)
 
     op_callbacks.add_op_callback(callback)
     try:
@@ -33,15 +34,16 @@ def on_eager_ops(report: Callable[[str, Sequence[Any], Sequence[Any]], None]) ->
         op_callbacks.remove_op_callback(callback)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_stateful_op(kind: str) -> bool | None:
     """Whether ops of this type are stateful; `None` if it names a function and not an op."""
     definition = op_def_registry.get(kind)
     return None if definition is None else bool(definition.is_stateful)
 
 
-def function_nodes(name: str) -> Sequence[Any]:
-    """Returns the `NodeDef`s of a traced function."""
-    return list(context.context().get_function_def(name).node_def)
+def function_definition(name: str) -> Any:
+    """Returns the `FunctionDef` of a traced function."""
+    return context.context().get_function_def(name)
 
 
 def variable_dtype(handle: Any) -> Any:

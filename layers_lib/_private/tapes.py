@@ -1,7 +1,7 @@
 """TensorFlow's tapes and forward accumulators."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -23,9 +23,17 @@ def is_recorded(tensors: Sequence[Any]) -> bool:
     return bool(record.should_record_backprop(list(tensors)))
 
 
-def is_differentiated(tensor: Any) -> bool:
-    """Whether a tape or a forward accumulator watches `tensor`."""
-    return bool(pywrap_tfe.TFE_Py_TapeSetPossibleGradientTypes([tensor]))
+def gradient_order(tensor: Any) -> int:
+    """Returns 0 if no tape or accumulator watches `tensor`, 1 if one does, and otherwise 2.
+
+    A persistent tape counts as several.
+    """
+    return int(pywrap_tfe.TFE_Py_TapeSetPossibleGradientTypes([tensor]))
+
+
+def record_as_copy(tensor: Any, source: Any, backward: Callable[[Any], Any] = lambda x: x) -> None:
+    """Tells tapes that the gradient of `tensor` goes to `source`, whatever op made it."""
+    record.record_operation("copy", [tensor], [source], lambda x: [backward(x)], lambda x: [x])
 
 
 def has_tangent(tensors: Sequence[Any]) -> bool:
@@ -65,5 +73,5 @@ def captured(tensor: Any) -> Any:
         return tensor
     inner = tf.compat.v1.get_default_graph().capture(tensor)
     if inner is not tensor:  # The backward graph of a loop does not tell them.
-        record.record_operation("captured_value", [inner], [tensor], lambda x: [x], lambda x: [x])
+        record_as_copy(inner, tensor)
     return inner

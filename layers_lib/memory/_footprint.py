@@ -36,7 +36,7 @@ class _Meter:
         self.live += size
         self.peak = max(self.peak, self.live)
 
-    def see(self, kind: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def see(self, kind: str, inputs: Sequence[Any], outputs: Sequence[Any], _: Any) -> None:
         if kind in _VIEWS:
             outputs[0].metered_buffer = getattr(inputs[0], "metered_buffer", None)
         elif kind != "ReadVariableOp":

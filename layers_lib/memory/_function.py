@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from layers_lib import _private
 from layers_lib.memory._gradients import with_gradient
-from layers_lib.memory._recording import Recording, is_wanted, needs_no_gradient, tensor_arguments
+from layers_lib.memory._recording import Recording, is_wanted, needs_no_gradient
+from layers_lib.memory._structures import tensor_arguments
 
 
 @tf.autograph.experimental.do_not_convert
@@ -43,12 +44,13 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
     with dropout, batch norm, spectral norm, `add_loss` and tensors that `fn` closes over, under
     mixed precision and on replicas. State is updated once. Sparse gradients stay sparse. Arguments
     and outputs may be nested and hold anything. Keras's cross entropies, inside `fn` or after it,
-    still find the logits behind a softmax. Forward-mode differentiation is not supported.
+    still find the logits behind a softmax or a sigmoid.
 
-    The promise covers an `fn` that depends only on tensors, arguments and variables, and whose
-    tensors leave only as outputs, assignments or losses. Python state that changes between the
-    two runs is an error where it can be seen; a Python number that changes while a graph is being
-    traced cannot be.
+    The second run equals the first, or is an error. It sees the variables that `fn` closes over,
+    its globals and its layers' attributes as they were, so a loop variable is safe. Its ops and
+    constants are compared with the first run's. Python's own effects, such as `print`, happen
+    again. A tensor that `fn` stores on a layer, or returns inside any object, has its gradient.
+    Reductions across replicas are repeated, a TPU's too.
 
     Args:
         fn: A function or a layer. Layers that it calls may be unbuilt, or recomputed too.
@@ -63,7 +65,9 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
             `tf.random`, an assignment to a `tf.Variable`, creating variables at every call, or a
             Keras assignment or random draw inside `tf.cond`, a TensorFlow loop or an inner
             `tf.function`.
-        ValueError: If `fn` is seen to do something else on its second run.
+        ValueError: If `fn` does something else on its second run, as it would with NumPy noise or
+            a list whose contents have changed.
+        ValueError: If `fn` is differentiated in forward mode.
         InvalidArgumentError: If it reads a `tf.Variable` that changes before the gradient is taken.
             Under XLA the gradient is NaN.
 
@@ -73,6 +77,12 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
         ...     y = recompute_grad(lambda x, power: x**power)(x, power=3)
         >>> tape.gradient(y, x)
         [3.000, 12.000]
+        >>> with tf.GradientTape() as tape:
+        ...     y = x
+        ...     for factor in (2.0, 3.0, 4.0):
+        ...         y = recompute_grad(lambda x: x * factor)(y)
+        >>> tape.gradient(y, x)
+        [24.000, 24.000]
 
     References:
         Chen, Xu, Zhang and Guestrin, 2016, "Training Deep Nets with Sublinear Memory Cost",

@@ -5,17 +5,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
-import numpy as np
 import tensorflow as tf
 
 from layers_lib import _private
-from layers_lib.memory import _errors
-from layers_lib.memory._activity import Activity, new_activity
+from layers_lib.memory import _refusals
+from layers_lib.memory._activity import Activity, Key, new_activity
+from layers_lib.memory._bindings import Bindings
 from layers_lib.memory._gradients import add_gradients, after, is_differentiable
 from layers_lib.memory._state import ForwardScope, ReplayScope
-
-_TENSOR = object()  # Marks a tensor's place among the leaves of the arguments.
+from layers_lib.memory._structures import Arguments, Outputs, tensor_arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,112 +31,126 @@ class Replay:
     source_gradients: list[Any]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Pass:
+    """One run of a block. `results` are the tensors of its outputs, then its added losses."""
+
+    activity: Activity
+    scope: Any
+    outputs: Outputs
+    results: list[Any]
+
+    def summary(self) -> _refusals.Summary:
+        return _refusals.Summary(
+            variables=(list(self.scope.variables), list(self.scope.writes)),
+            shapes=[result.shape for result in self.results],
+            activations=self.outputs.activations,
+            results=[self.activity.digest(result) for result in self.results],
+            computed=self.activity.computed,
+        )
+
+
 class Recording:
     """Runs `fn(*args, **kwargs)` once, commits its updates, and keeps what a replay needs.
 
     The tensor arguments are not kept: the caller holds or reconstructs them.
 
+    A block can also leave a tensor on a layer, in a list or in an object that it returns. In a
+    graph that tensor keeps its history. In eager mode the history is released, so its gradient is
+    set aside for the replay, and one more result, of no value, tells the tape that there is one.
+
     Attributes:
         sources: All other tensors that the results depend on: variables' values, then closures.
-        results: The differentiable outputs, then the added losses, then `with_logits` those that
-            Keras attached to the outputs, all cut off from every tape. `finish` releases them.
+        results: The tensors of the outputs, then the added losses, then in eager mode that last
+            one, all cut off from every tape. `finish` releases them.
     """
 
     def __init__(
         self, fn: Callable[..., Any], args: Any, kwargs: Any, *, with_logits: bool = True
     ) -> None:
         self._fn, self._with_logits = fn, with_logits
-        self._structure = tf.nest.map_structure(lambda _: None, (args, kwargs))
-        self._leaves = [_kept(leaf) for leaf in tf.nest.flatten((args, kwargs))]
-        arguments = tensor_arguments(args, kwargs)
-        places = {id(x): place for place, x in enumerate(arguments)}
-        self._places = [places[id(x)] for x in tf.nest.flatten((args, kwargs)) if id(x) in places]
-        self._masks = [_private.get_mask(x) for x in arguments]
-        self._logits = [_private.get_logits(x) for x in arguments]  # If used, they are closures.
+        self._arguments = Arguments(args, kwargs)
         self._context = _private.CallContext()
-
-        activity, scope = self._first_pass(arguments)
+        arguments = tensor_arguments(args, kwargs)
+        first = self._first_pass(arguments)
+        activity, scope = first.activity, first.scope
+        self._first = first.summary()
+        self._activity: Any = activity
+        self._outputs: Any = first.outputs
         self._closures = activity.closures
-        self._op_kinds, self._constants = activity.kinds, activity.constants
-        self._variable_ids = list(scope.variables)
-        self._written_ids = list(scope.writes)
         self._loss_layers = [layer for layer, _ in scope.added_losses]
         self._losses_left = [any(x is y for y in scope.losses) for _, x in scope.added_losses]
-        self._shapes = [result.shape for result in self.results]
+        self._variable_ids = list(scope.variables)
         self.sources = [scope.first_values[key] for key in self._variable_ids]
-        self.sources += [_value_of(closure.tensor) for closure in self._closures]
+        self.sources += [closure.value() for closure in self._closures]
+        _refusals.check_no_tangent([*arguments, *self.sources])
         self._wanted = [is_wanted(source) for source in self.sources]
+        self._orders = [_private.gradient_order(x) for x in (*arguments, *self.sources)]
+        self._set_aside: dict[Key, Any] = {}
+        if tf.executing_eagerly():
+            self.results.append(tf.constant(0.0))
         for key, value in scope.writes.items():
             scope.variables[key].assign(value)
 
-    def _attach_masks(self, arguments: Sequence[Any]) -> list[Any]:
-        """Gives `arguments` copies of their masks, and returns those.
-
-        Copies belong to the graph of this pass, which a gradient of its gradient can reach.
-        """
-        masks = [None if mask is None else tf.identity(mask) for mask in self._masks]
-        for argument, mask in zip(arguments, masks, strict=True):
-            _private.set_mask(argument, mask)
-        return [mask for mask in masks if mask is not None]
-
-    def _run(self, arguments: Sequence[Any], activity: Activity, scope: Any) -> tuple[Any, Any]:
-        """Returns the outputs, and the tensors among them and the losses that have gradients."""
-        for argument, logits in zip(arguments, self._logits, strict=True):
-            _private.set_logits(argument, logits)
-        tensors = (arguments[place] for place in self._places)
-        leaves = [next(tensors) if leaf is _TENSOR else leaf for leaf in self._leaves]
-        args, kwargs = tf.nest.pack_sequence_as(self._structure, leaves)
+    def _run(self, tensors: Sequence[Any], activity: Activity, scope: Any) -> _Pass:
+        args, kwargs = self._arguments.filled(tensors)
         with activity.watching(), scope:
-            outputs = tf.nest.map_structure(_read, self._fn(*args, **kwargs))
-            floats = filter(is_differentiable, tf.nest.flatten(outputs, expand_composites=True))
-            losses = [x for _, x in scope.added_losses]
-            logits = map(_private.get_logits, tf.nest.flatten(outputs) if self._with_logits else ())
+            outputs = Outputs(self._fn(*args, **kwargs), with_logits=self._with_logits)
+            losses = [loss for _, loss in scope.added_losses]
             # The identity shows the watcher a closure that is returned as it is.
-            results = [tf.identity(x) for x in (*floats, *losses, *logits) if x is not None]
-        return outputs, results
+            results = [tf.identity(x) for x in (*outputs.tensors, *losses)]
+        return _Pass(activity, scope, outputs, results)
 
-    def _first_pass(self, arguments: Sequence[Any]) -> tuple[Activity, ForwardScope]:
+    def _first_pass(self, arguments: Sequence[Any]) -> _Pass:
         for _ in range(2):  # A pass that builds layers cannot be repeated, so it is discarded.
             self._context.rewind()
-            copies = [tf.identity(x) for x in arguments]
-            activity = new_activity([*copies, *self._attach_masks(copies)])
+            self._bindings = Bindings()
+            tensors, masks = self._arguments.dressed([tf.identity(x) for x in arguments])
+            activity = new_activity([*tensors, *masks])
             scope = ForwardScope(activity, arguments)
-            self._outputs, results = self._run(copies, activity, scope)
-            self.results = [tf.stop_gradient(result) for result in results]
+            with self._bindings.noting(self._fn, *self._arguments.callables()):
+                first = self._run(tensors, activity, scope)
+            self.results = [tf.stop_gradient(result) for result in first.results]
             activity.release()
             if not scope.built and "VarHandleOp" not in activity.side_effects:
                 break
         else:
-            raise _errors.refusal(
+            raise _refusals.refusal(
                 "creates variables at every call", "Create its layers once, outside it."
             )
-        _check_repeatable(activity, scope)
-        for argument, copy in zip(arguments, copies, strict=True):
-            _private.set_mask(argument, _private.get_mask(copy))  # Attention removes masks.
-        return activity, scope
+        _refusals.check_repeatable(activity, [scope.variables[key] for key in scope.writes])
+        for argument, tensor in zip(arguments, tensors, strict=True):
+            _private.set_mask(argument, _private.get_mask(tensor))  # Attention removes masks.
+        return first
 
-    def take_first_result(self) -> Any:
-        """Hands over the output of a block that has just one, and leaves `finish` the losses."""
-        self._outputs = None
-        return self.results.pop(0)
+    def take_output(self) -> Any:
+        """Hands over the output of a block that has just one, and leaves `finish` the rest."""
+        output, cut_off, self._outputs = self._outputs.value, self.results.pop(0), None
+        return cut_off if tf.executing_eagerly() else output
+
+    def left_behind(self) -> list[Any]:
+        """Returns the tensors of the first pass that have no gradient until `finish`."""
+        return list(self._activity.survivors().values())
 
     def finish(self, results: Sequence[Any]) -> Any:
         """Returns the block's outputs and adds its losses, with `results` in place of its own."""
-        outputs, self._outputs, self.results = self._outputs, None, []
         given = iter(results)
-        parts = tf.nest.flatten(outputs, expand_composites=True)
-        parts = [next(given) if is_differentiable(part) else part for part in parts]
-        replaced = tf.nest.pack_sequence_as(outputs, parts, expand_composites=True)
-        losses = [next(given) for _ in self._loss_layers]
-        for old, new in zip(tf.nest.flatten(outputs), tf.nest.flatten(replaced), strict=True):
-            if tf.is_tensor(old):
-                _private.set_mask(new, _private.get_mask(old))
-            if _private.get_logits(old) is not None:
-                _private.set_logits(new, next(given))
-        for layer, left, loss in zip(self._loss_layers, self._losses_left, losses, strict=True):
+        outputs = None if self._outputs is None else self._outputs.replaced(given)
+        for layer, left in zip(self._loss_layers, self._losses_left, strict=True):
+            loss = next(given)
             if left:
                 layer.add_loss(loss)
-        return replaced
+        self._outputs, self.results = None, []
+        for key, tensor in self._activity.survivors().items():
+            _private.record_as_copy(
+                tensor, results[-1], functools.partial(self._set_aside_for, key)
+            )
+        self._activity = None
+        return outputs
+
+    def _set_aside_for(self, key: Key, cotangent: Any) -> Any:
+        self._set_aside[key] = tf.convert_to_tensor(cotangent)
+        return tf.constant(0.0)
 
     def replay(
         self, arguments: Sequence[Any], wanted: Sequence[bool], cotangents: Sequence[Any]
@@ -150,135 +162,77 @@ class Recording:
             wanted: Whether each argument needs a gradient.
             cotangents: The gradient of each result, or `None`.
         """
-        count = len(self._variable_ids)
-        copies = after(cotangents, [*arguments, *self.sources[:count]])
-        roots = [closure.roots() for closure in self._closures]
-        groups = [[copy] for copy in copies] + roots
+        values = [*arguments, *self.sources[: len(self._variable_ids)]]
+        copies = after(cotangents, values)
+        groups = [[copy] for copy in copies] + [closure.roots() for closure in self._closures]
         flags = [*wanted, *self._wanted]
         watched = [group if flag else [] for group, flag in zip(groups, flags, strict=True)]
+        set_aside, self._set_aside = self._set_aside, {}
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(watched)
+            again = self._later_pass(copies, set_aside)
+        # A layer may take another route to the same result when other tensors are watched.
+        is_same = self._first.is_repeated_by(again.summary())
+        if not (is_same or self._first.is_repeated_by(self._watched_as_at_first(values).summary())):
+            raise _refusals.changed_between_passes("ran other ops, or used other constants")
+        if set_aside.keys() - again.activity.found.keys():
+            raise _refusals.refusal(
+                "keeps a tensor whose gradient is needed, and which its replay did not make",
+                "Return that tensor.",
+            )
 
-        activity = new_activity([*copies, *self._attach_masks(copies[: len(arguments)])])
-        snapshots = dict(zip(self._variable_ids, copies[len(arguments) :], strict=True))
-        scope = ReplayScope(activity, snapshots)
+        pairs = list(zip(again.results, cotangents, strict=False))
+        pairs += [(again.activity.found[key], cotangent) for key, cotangent in set_aside.items()]
+        targets = [target for target, seed in pairs if seed is not None]
+        seeds = [seed for _, seed in pairs if seed is not None]
+        before = self.sources[len(self._variable_ids) :]
+        if (factor := _refusals.nan_if_variables_changed(self._closures, before)) is not None:
+            seeds = [seed * tf.cast(factor, seed.dtype) for seed in seeds]
+        gradients = [add_gradients(group) for group in tape.gradient(targets, watched, seeds)]
+        return Replay(again.results, gradients[: len(arguments)], gradients[len(arguments) :])
+
+    def _later_pass(self, values: Sequence[Any], sought: Any = ()) -> _Pass:
+        """Runs the block on `values`: its tensor arguments, then the snapshots of its variables."""
+        count = len(values) - len(self._variable_ids)
+        tensors, masks = self._arguments.dressed(values[:count])
+        activity = new_activity([*tensors, *masks], sought)
+        for closure in self._closures:
+            for root in closure.roots():
+                activity.origins[id(_private.captured(root))] = closure.origin
+        scope = ReplayScope(activity, dict(zip(self._variable_ids, values[count:], strict=True)))
         with (
             self._context.restored(),
+            self._bindings.restored(),
             _private.losses_kept(self._loss_layers),
-            tf.GradientTape(watch_accessed_variables=False) as tape,
         ):
-            tape.watch(watched)
-            aliases = [[_private.captured(root) for root in group] for group in roots]
-            results = self._run(copies[: len(arguments)], activity, scope)[1]
-        self._check_same(activity, scope, aliases, results)
+            again = self._run(tensors, activity, scope)
+        if any(id(closure.tensor) not in activity.origins for closure in activity.closures):
+            raise _refusals.changed_between_passes("used other tensors from outside")
+        return again
 
-        factor = self._nan_if_variables_changed()
-        used = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
-        seeds = [cotangents[index] for index in used]
-        if factor is not None:
-            seeds = [seed * tf.cast(factor, seed.dtype) for seed in seeds]
-        found = tape.gradient([results[index] for index in used], watched, seeds)
-        gradients = [add_gradients(group) for group in found]
-        return Replay(results, gradients[: len(arguments)], gradients[len(arguments) :])
-
-    def _check_same(
-        self, activity: Activity, scope: ReplayScope, aliases: list[list[Any]], results: list[Any]
-    ) -> None:
-        if (list(scope.variables), list(scope.writes)) != (self._variable_ids, self._written_ids):
-            raise _errors.changed_between_passes("read or assigned other variables")
-        first_alias = {id(alias): id(group[0]) for group in aliases for alias in group}
-        seen = dict.fromkeys(first_alias.get(id(c.tensor)) for c in activity.closures)
-        if list(seen) != list(dict.fromkeys(first_alias[id(group[0])] for group in aliases)):
-            raise _errors.changed_between_passes("used other tensors from outside")
-        # A layer may take another route to the same result when other tensors are watched.
-        comparable = activity.kinds == self._op_kinds
-        if comparable and not _pairwise(_equal, self._constants, activity.constants):
-            raise _errors.changed_between_passes("used other constants or `tf.Variable` values")
-        if not _pairwise(lambda shape, x: shape.is_compatible_with(x.shape), self._shapes, results):
-            raise _errors.changed_between_passes("returned other shapes")
-
-    def _nan_if_variables_changed(self) -> Any:
-        """Guards variables that the block reads directly, which no snapshot can stand in for."""
-        checks = []
-        values = self.sources[len(self._variable_ids) :]
-        for closure, before in zip(self._closures, values, strict=True):
-            if closure.tensor.dtype == tf.resource and before.dtype != tf.resource:
-                now = tf.raw_ops.ReadVariableOp(resource=closure.origin, dtype=before.dtype)
-                checks.append(tf.reduce_all((now == before) | (before != before)))
-        if not checks:
-            return None
-        unchanged = functools.reduce(tf.logical_and, checks)
-        error = _errors.refusal(
-            "reads a `tf.Variable`, or a variable inside a `tf.function`, that changed before the "
-            "gradient was taken",
-            "Use a `keras.Variable` outside any inner `tf.function`, or assign it later.",
-        )
-        with tf.control_dependencies([tf.debugging.Assert(unchanged, [str(error)])]):
-            return tf.where(unchanged, 1.0, np.nan)  # XLA drops the assertion.
-
-
-def tensor_arguments(args: Any, kwargs: Any) -> list[Any]:
-    """Returns the distinct dense tensors among the arguments. Others count as closures."""
-    leaves = tf.nest.flatten((args, kwargs))
-    return list({id(leaf): leaf for leaf in leaves if _is_dense(leaf)}.values())
+    def _watched_as_at_first(self, values: Sequence[Any]) -> _Pass:
+        """Runs the block under tapes like those of the first pass, and so by the same route."""
+        copies = [
+            (tf.stop_gradient if _private.gradient_order(x) else tf.identity)(x) for x in values
+        ]
+        groups = [[copy] for copy in copies] + [closure.roots() for closure in self._closures]
+        with (
+            tf.GradientTape(watch_accessed_variables=False) as once,
+            tf.GradientTape(persistent=True, watch_accessed_variables=False) as often,
+        ):
+            for group, order in zip(groups, self._orders, strict=True):
+                if order > _private.gradient_order(group[0]):
+                    (once if order == 1 else often).watch(group)
+            return self._later_pass(copies)
 
 
 def is_wanted(tensor: Any) -> bool:
     """Whether a gradient may be asked for. A graph can be differentiated after it is traced."""
     return is_differentiable(tensor) and (
-        not tf.executing_eagerly() or _private.is_differentiated(tensor)
+        not tf.executing_eagerly() or _private.gradient_order(tensor) > 0
     )
 
 
 def needs_no_gradient() -> bool:
     """Whether a block called now will never be differentiated, and so can simply run."""
     return _private.in_symbolic_scope() or (tf.executing_eagerly() and not _private.any_tape())
-
-
-def _is_dense(leaf: Any) -> bool:
-    return isinstance(leaf, tf.Tensor) and leaf.dtype != tf.resource
-
-
-def _kept(leaf: Any) -> Any:
-    if _is_dense(leaf):
-        return _TENSOR
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-
-def _read(leaf: Any) -> Any:
-    return tf.convert_to_tensor(leaf) if isinstance(leaf, keras.Variable | tf.Variable) else leaf
-
-
-def _value_of(closure: Any) -> Any:
-    dtype = _private.variable_dtype(closure) if closure.dtype == tf.resource else None
-    return closure if dtype is None else tf.raw_ops.ReadVariableOp(resource=closure, dtype=dtype)
-
-
-def _pairwise(agree: Callable[[Any, Any], bool], first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(agree, first, second))
-
-
-def _equal(first: Any, second: Any) -> bool:
-    if first.dtype in (tf.resource, tf.variant, tf.string):
-        return True
-    return np.asarray(first.numpy()).tobytes() == np.asarray(second.numpy()).tobytes()
-
-
-def _check_repeatable(activity: Activity, scope: ForwardScope) -> None:
-    if activity.side_effects:
-        raise _errors.side_effects(activity.side_effects)
-    handles = [c for c in activity.closures if c.tensor.dtype == tf.resource]
-    for key in scope.writes if handles else ():
-        variable = scope.variables[key]
-        if any(c.origin is _private.backing_variable(variable).handle for c in handles):
-            raise _errors.refusal(
-                f"assigns `{variable.path}` and also reads it inside a `tf.function`",
-                "Remove the inner `tf.function`.",
-            )
-    # A constant that a tape follows is the unannounced read of a variable.
-    values = (_value_of(closure.tensor) for closure in handles if activity.constants)
-    known = [(value.dtype, value.shape) for value in values]
-    for constant in activity.constants:
-        if _private.is_recorded([constant]) and (constant.dtype, constant.shape) not in known:
-            raise _errors.refusal(
-                "reads a non-trainable `tf.Variable` that a tape watches",
-                "Pass its value as an argument.",
-            )

@@ -1,6 +1,7 @@
 """A stack that reconstructs each block's inputs from its outputs."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -8,24 +9,37 @@ import keras
 import tensorflow as tf
 
 from layers_lib import _private
+from layers_lib._arguments import whole_number
+from layers_lib._blockwise import is_cpu_host
+from layers_lib._private import sharing
 from layers_lib._tensors import wide_dtype
 from layers_lib.memory._blocks import are_layers
-from layers_lib.memory._gradients import add_gradients, after, with_gradient
-from layers_lib.memory._recording import Recording, needs_no_gradient
+from layers_lib.memory._inversion import reversibly
+from layers_lib.memory._recording import needs_no_gradient
+
+_UNNORMALIZED_RUN = 4  # Blocks that may double their activations, and still be undone well.
+# A gradient errs by about as much as the recovered inputs or, behind a ReLU, by up to the root of
+# that. In 16 bits those are a few roundings off at best, and ten are allowed.
+_TOLERANCES = {"float32": 3e-4, "float16": 1e-2, "bfloat16": 8e-2}
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
 class ReversibleStack(keras.Layer):
-    """Applies reversible residual blocks, in memory that does not grow with their number.
+    """Applies reversible residual blocks, whose inputs it recovers instead of keeping them.
 
     The channels are split into halves `x1` and `x2`, and each block `(f, g)` computes
 
     `y1 = x1 + f(x2)`, `y2 = x2 + g(y1)`.
 
-    Only the last outputs are kept. In the backward pass each `g` and `f` runs again, with the
-    noise of its first run, to recover its inputs by subtraction. Up to the rounding of that
-    subtraction, the stack gives the same values and the same gradients as the formula, within the
-    limits of `recompute_grad`. State is updated once.
+    Only the inputs and the last outputs are kept. In the backward pass each `g` and `f` runs again,
+    with the noise of its first run, to recover its inputs by subtraction. Up to the rounding of
+    that subtraction, the stack gives the same values and the same gradients as the formula, within
+    the limits of `recompute_grad`. State is updated once.
+
+    Activations that grow from block to block drown the earlier ones in rounding. So the stack also
+    keeps the inputs of every fourth block whose `f` or `g` holds no normalization layer, which it
+    knows by `Norm` in the name of its class. With normalized blocks, memory does not grow with
+    their number. Each backward pass compares what it recovered with what it kept.
 
     The halves are held in at least float32 under every policy, since 16-bit sums cannot be undone.
     Even so, a recovered input can round to a neighbouring 16-bit number, so under a 16-bit policy
@@ -33,6 +47,8 @@ class ReversibleStack(keras.Layer):
 
     Args:
         blocks: `(f, g)` pairs of Keras layers, each of which keeps the shape of a half.
+        store_every: Keeps the inputs of one block in this many, normalized or not, in place of the
+            rule above. With 1, nothing is recovered by subtraction.
 
     Call arguments:
         inputs: `Float[batch *positions channels]`.
@@ -46,6 +62,9 @@ class ReversibleStack(keras.Layer):
         TypeError: If `blocks` is not a list of pairs of layers.
         ValueError: If `inputs` has an odd number of channels, or an unknown one.
         ValueError: If a layer of `blocks` changes the shape of its input.
+        ValueError: If `store_every` is not a positive whole number.
+        InvalidArgumentError: If inputs of `blocks` cannot be recovered to within 3e-4 of their
+            size, or ten roundings in 16 bits or TF32. Under XLA the gradients are NaN.
 
     Examples:
         >>> ReversibleStack([(LayerNorm(), LayerNorm())])(np.array([[5.0, 0.0, 1.0, 3.0]]))
@@ -56,17 +75,26 @@ class ReversibleStack(keras.Layer):
         Without Storing Activations", arXiv:1707.04585.
     """
 
-    def __init__(self, blocks: Sequence[Sequence[keras.Layer]], **kwargs: Any) -> None:
+    def __init__(
+        self,
+        blocks: Sequence[Sequence[keras.Layer]],
+        *,
+        store_every: int | None = None,
+        **kwargs: Any,
+    ) -> None:
         listed = isinstance(blocks, Sequence) and len(blocks) > 0
         if not (listed and all(are_layers(pair) and len(pair) == 2 for pair in blocks)):
             raise TypeError(
                 "`blocks` must be a list of `(f, g)` pairs of Keras layers. "
                 f"Received: blocks={blocks!r}"
             )
+        if store_every is not None:
+            store_every = whole_number("store_every", store_every, minimum=1)
         super().__init__(autocast=False, **kwargs)
+        self.store_every = store_every
         self.branches = [branch for pair in blocks for branch in pair]
         for branch in self.branches:
-            _private.keep_shared(branch)
+            sharing.keep_shared(branch)
         self.supports_masking = True
         if not kwargs.get("trainable", True):
             self.trainable = False  # Reaches the blocks, as the constructor's does not.
@@ -98,8 +126,21 @@ class ReversibleStack(keras.Layer):
                 a, b = b, a + step(b)
             y = tf.concat([a, b], axis=-1)
         else:
-            y = _reversibly(steps, x)
+            y, tolerance = x, _tolerance(self)
+            for start, stop in itertools.pairwise(self._stored()):
+                y = reversibly(steps[2 * start : 2 * stop], y, tolerance)
         return tf.cast(y, self.compute_dtype)
+
+    def _pairs(self) -> list[list[keras.Layer]]:
+        return [list(pair) for pair in zip(self.branches[::2], self.branches[1::2], strict=True)]
+
+    def _stored(self) -> list[int]:
+        """Returns the blocks whose inputs are kept, and then the number of blocks."""
+        pairs = self._pairs()
+        if self.store_every is not None:
+            return [*range(0, len(pairs), self.store_every), len(pairs)]
+        growing = [index for index, pair in enumerate(pairs) if not all(map(_is_normalized, pair))]
+        return [0, *growing[_UNNORMALIZED_RUN::_UNNORMALIZED_RUN], len(pairs)]
 
     def _step(self, branch: keras.Layer, mask: Any) -> Any:
         def step(half: Any) -> Any:
@@ -117,15 +158,12 @@ class ReversibleStack(keras.Layer):
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        configs = [keras.saving.serialize_keras_object(branch) for branch in self.branches]
-        return super().get_config() | {
-            "blocks": [configs[index : index + 2] for index in range(0, len(configs), 2)]
-        }
+        held = sharing.held_configs(blocks=self._pairs())
+        return super().get_config() | held | {"store_every": self.store_every}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        load = keras.saving.deserialize_keras_object
-        return cls(**config | {"blocks": [(load(f), load(g)) for f, g in config["blocks"]]})
+        return cls(**sharing.held_layers(config, "blocks"))
 
 
 def _check_shape(branch: keras.Layer, shape: Any, output: Any) -> None:
@@ -137,41 +175,17 @@ def _check_shape(branch: keras.Layer, shape: Any, output: Any) -> None:
         )
 
 
-def _reversibly(steps: Sequence[Any], x: Any) -> Any:
-    """Runs `a, b = b, a + step(b)` for each step, and keeps only the last `a` and `b`."""
-    a, b = tf.split(tf.stop_gradient(x), 2, axis=-1)
-    recordings = []
-    for step in steps:
-        recording = Recording(step, (b,), {}, with_logits=False)
-        a, b = b, a + recording.take_first_result()
-        recordings.append(recording)
-    counts = [len(recording.results) for recording in recordings]  # Those left are losses.
-
-    def backward(cotangents: list[Any]) -> list[Any]:
-        # Starting from the tied `y` makes the reconstruction differentiable in its turn.
-        dy = tf.zeros_like(y) if cotangents[0] is None else cotangents[0]
-        (a, b), (da, db) = tf.split(y, 2, axis=-1), tf.split(dy, 2, axis=-1)
-        gradients: list[Any] = []
-        passes = list(zip(recordings, _grouped(cotangents[1:], counts), strict=True))
-        for recording, loss_cotangents in reversed(passes):
-            replay = recording.replay([a], [True], [db, *loss_cotangents])
-            a, b = b - replay.results[0], a
-            da, db = db, add_gradients([da, *replay.argument_gradients])
-            # Left for later, a weight's gradient or the next input would keep activations alive.
-            (db,) = after([a, *replay.source_gradients], [db])
-            gradients[:0] = replay.source_gradients
-        return [tf.concat([da, db], axis=-1), *gradients]
-
-    y, *losses = with_gradient(
-        [tf.concat([a, b], axis=-1), *(loss for r in recordings for loss in r.results)],
-        [x, *(source for recording in recordings for source in recording.sources)],
-        backward,
-    )
-    for recording, own in zip(recordings, _grouped(losses, counts), strict=True):
-        recording.finish(own)
-    return y
+def _is_normalized(branch: keras.Layer) -> bool:
+    """Goes by name, so as to know other libraries' norms."""
+    names = (type(part).__name__ for part in _private.parts(branch))
+    return any("Norm" in name and not re.search("Weight|Spectral", name) for name in names)
 
 
-def _grouped(values: Sequence[Any], counts: Sequence[int]) -> list[list[Any]]:
-    remaining = iter(values)
-    return [list(itertools.islice(remaining, count)) for count in counts]
+def _tolerance(stack: keras.Layer) -> float:
+    """Returns how far a recovered input may be off, given the coarsest arithmetic in `stack`."""
+    dtypes = {getattr(part, "compute_dtype", "") for part in _private.parts(stack)}
+    if isinstance(tf.distribute.get_strategy(), tf.distribute.TPUStrategy):
+        dtypes.add("bfloat16")  # Its products round their factors so.
+    elif not is_cpu_host() and tf.config.experimental.tensor_float_32_execution_enabled():
+        dtypes.add("float16")  # TF32 has as many digits.
+    return max(_TOLERANCES.get(dtype, _TOLERANCES["float32"]) for dtype in dtypes)

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from layers_lib import _private
 from layers_lib.memory._activity import Activity
-from layers_lib.memory._errors import changed_between_passes, refusal
 from layers_lib.memory._gradients import after
+from layers_lib.memory._refusals import changed_between_passes, refusal
 
 
 @tf.custom_gradient
@@ -64,6 +64,7 @@ class _Scope(keras.StatelessScope):
             with home, self._activity.ignoring():
                 self.snapshots[id(variable)] = self._snapshot(variable)
             self.variables[id(variable)] = variable
+            self._activity.name(self.snapshots[id(variable)], "variable", id(variable))
         return self.snapshots[id(variable)]
 
     def get_current_value(self, variable: Any) -> Any:

@@ -157,8 +157,34 @@ def test_tapes():
         assert not _private.is_recorded([y])
         assert [id(v) for v in watcher.watched_variables()] == [id(variable)]
     with tf.autodiff.ForwardAccumulator(x, y):
-        assert (_private.has_tangent([x]), _private.is_differentiated(x)) == (True, True)
-        assert (_private.has_tangent([y]), _private.is_differentiated(y)) == (False, False)
+        assert _private.has_tangent([x]) and _private.gradient_order(x)
+        assert (_private.has_tangent([y]), _private.gradient_order(y)) == (False, 0)
+
+
+def test_a_persistent_tape_counts_as_several():
+    x, orders = tf.ones(()), []
+    for persistent in (False, True):
+        with tf.GradientTape(persistent) as tape:
+            tape.watch(x)
+            orders.append(_private.gradient_order(x))
+    assert orders == [1, 2]
+
+
+def test_a_tensor_recorded_as_a_copy_forgets_its_op():
+    x, other = tf.Variable(1.0), tf.Variable(1.0)
+    with tf.GradientTape() as tape:
+        y = 5 * other
+        _private.record_as_copy(y, 3 * x, lambda gradient: 2 * gradient)
+    assert tape.gradient(y, [x, other]) == [6, None]
+
+
+def test_layer_calls_are_reported_to_every_listener():
+    inner, outer_seen, inner_seen = layers.ReLU(), [], []
+    outer = Running(lambda _: inner(tf.ones(1)))
+    outer(tf.ones(1))
+    with _private.on_layer_calls(outer_seen.append), _private.on_layer_calls(inner_seen.append):
+        outer(tf.ones(1))
+    assert outer_seen == inner_seen == [outer, inner]
 
 
 def test_erased_tensors_are_released():
@@ -176,10 +202,11 @@ def test_erased_tensors_are_released():
 def test_eager_ops_and_function_calls_are_reported():
     x, seen = tf.ones(2), []
     shuffle = tf.function(tf.random.shuffle).get_concrete_function(x)
-    with _private.on_eager_ops(lambda kind, inputs, outputs: seen.append(kind)):
+    with _private.on_eager_ops(lambda kind, inputs, outputs, attributes: seen.append(kind)):
         shuffle(tf.tanh(x))
     assert [_private.is_stateful_op(kind) for kind in seen] == [False, None]
-    assert any(_private.is_stateful_op(node.op) for node in _private.function_nodes(seen[1]))
+    nodes = _private.function_definition(seen[1]).node_def
+    assert any(_private.is_stateful_op(node.op) for node in nodes)
 
 
 def test_graphs():

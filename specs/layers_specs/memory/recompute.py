@@ -70,12 +70,17 @@ _NAN_UNDER_XLA = _differentiated(**_ONE_ENTRY_CHANGES, graph=False).removesuffix
     "tf.debugging.check_numerics(tf.function(step, autograph=False, jit_compile=True)(), 'fn')"
 )
 _CHANGED = [
-    _differentiated(fn, before=f"held = [{first}]", between=f"held[0] = {second}")
+    _differentiated(fn, before=f"held = [{first}]", between=f"held[0] = {second}", graph=graph)
+    for graph in (False, True)
     for fn, first, second in [
         ("lambda x: x * held[0]", "tf.constant(2.0)", "tf.constant(3.0)"),
         ("lambda x: x * held[0]", "2.0", "3.0"),
         ("lambda x: x * held[0]", "one", "other"),
         ("lambda x: x * held[0]", "one", "1.0"),
+        ("lambda x: x * np.random.rand()", "None", "None"),
+        ("lambda x: held[0](x)", "tf.sin", "tf.cos"),
+        ("lambda x: tf.cond(x[0] > 0, lambda: x * held[0], lambda: x)", "2.0", "3.0"),
+        ("lambda x: tf.nn.leaky_relu(x, held[0])", "0.1", "0.2"),
         ("lambda x: held[0](x)", "tf.sin", "tf.reduce_sum"),
         ("lambda x: held[0](x)", "tf.sin", "lambda x: [x, x]"),
         ("lambda x: (held[0](x), x * one)[1]", "tf.sin", "lambda x: one.assign(2.0)"),
@@ -106,13 +111,22 @@ _CHANGED = [
             "recompute_grad(lambda x: x)(x=keras.Input([2]))",
         ],
         "that changes before": [_differentiated(**_ONE_ENTRY_CHANGES, graph=True), _NAN_UNDER_XLA],
-        "seen to do something else": _CHANGED,
+        "does something else": _CHANGED,
+        "in forward mode": """
+x = tf.constant(1.0)
+with tf.autodiff.ForwardAccumulator(x, x):
+    recompute_grad(tf.sin)(x)
+""",
     },
     accepts={
         "creating variables at every call": _differentiated(
             "lambda x: x * (made or made.append(tf.Variable(3.0)) or made)[0]", before="made = []"
         ),
-        "depends only on tensors": [
+        "a TPU's too": """
+pooled = lambda x: tf.raw_ops.CrossReplicaSum(input=x, group_assignment=[[0]])
+tf.function(lambda: recompute_grad(pooled)(tf.ones(2)), autograph=False).get_concrete_function()
+""",
+        "equals the first": [
             _differentiated(fn, graph=graph)
             for graph in (False, True)
             for fn in (
@@ -137,12 +151,13 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
     with dropout, batch norm, spectral norm, `add_loss` and tensors that `fn` closes over, under
     mixed precision and on replicas. State is updated once. Sparse gradients stay sparse. Arguments
     and outputs may be nested and hold anything. Keras's cross entropies, inside `fn` or after it,
-    still find the logits behind a softmax. Forward-mode differentiation is not supported.
+    still find the logits behind a softmax or a sigmoid.
 
-    The promise covers an `fn` that depends only on tensors, arguments and variables, and whose
-    tensors leave only as outputs, assignments or losses. Python state that changes between the
-    two runs is an error where it can be seen; a Python number that changes while a graph is being
-    traced cannot be.
+    The second run equals the first, or is an error. It sees the variables that `fn` closes over,
+    its globals and its layers' attributes as they were, so a loop variable is safe. Its ops and
+    constants are compared with the first run's. Python's own effects, such as `print`, happen
+    again. A tensor that `fn` stores on a layer, or returns inside any object, has its gradient.
+    Reductions across replicas are repeated, a TPU's too.
 
     Args:
         fn: A function or a layer. Layers that it calls may be unbuilt, or recomputed too.
@@ -157,7 +172,9 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
             `tf.random`, an assignment to a `tf.Variable`, creating variables at every call, or a
             Keras assignment or random draw inside `tf.cond`, a TensorFlow loop or an inner
             `tf.function`.
-        ValueError: If `fn` is seen to do something else on its second run.
+        ValueError: If `fn` does something else on its second run, as it would with NumPy noise or
+            a list whose contents have changed.
+        ValueError: If `fn` is differentiated in forward mode.
         InvalidArgumentError: If it reads a `tf.Variable` that changes before the gradient is taken.
             Under XLA the gradient is NaN.
 
@@ -167,6 +184,12 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
         ...     y = recompute_grad(lambda x, power: x**power)(x, power=3)
         >>> tape.gradient(y, x)
         [3.000, 12.000]
+        >>> with tf.GradientTape() as tape:
+        ...     y = x
+        ...     for factor in (2.0, 3.0, 4.0):
+        ...         y = recompute_grad(lambda x: x * factor)(y)
+        >>> tape.gradient(y, x)
+        [24.000, 24.000]
 
     References:
         Chen, Xu, Zhang and Guestrin, 2016, "Training Deep Nets with Sublinear Memory Cost",

@@ -109,36 +109,63 @@ class RecomputeStack(Decoder):
         return inputs
 
 
+def _on_growing_blocks(options: str) -> str:
+    """Code that holds a stack to the formula, on blocks that multiply their inputs by up to 5."""
+    return f"""
+start = lambda seed: keras.initializers.RandomNormal(0.1, 0.4, seed=seed)
+dense = [keras.layers.Dense(8, "relu", kernel_initializer=start(seed)) for seed in range(24)]
+blocks, x = list(zip(dense[::2], dense[1::2])), tf.random.stateless_normal([32, 16], [0, 0])
+with tf.GradientTape(persistent=True) as tape:
+    y = ReversibleStack(blocks, {options})(x)
+    x1, x2 = tf.split(x, 2, axis=-1)
+    for f, g in blocks:
+        x1 += f(x2)
+        x2 += g(x1)
+    plain = tf.concat([x1, x2], axis=-1)
+found, due = (tape.gradient(each, dense[1].kernel) for each in (y, plain))
+assert tf.norm(found - due) < 1e-3 * tf.norm(due), "The gradient is not the formula's."
+"""
+
+
 @spec(
     cases={
         "blocks": st.lists(st.tuples(BLOCKS, BLOCKS), min_size=1, max_size=2),
         "channels": choice(4, 2, 6),
+        "store_every": choice(None, 1, 2),
     },
     laws=LAWS
     | {
         "Up to the rounding": ("losses", "inherited_training"),
-        "Only the last outputs": "keeps_no_activations",
+        "Only the inputs and the last outputs": "keeps_no_activations",
     },
     probes=lambda block: {"blocks": [(block(), block()) for _ in range(2)]},
     raises={
         "not a list of pairs": ["ReversibleStack([])", "ReversibleStack([LayerNorm()])"],
         "an odd number": {"channels": 3},
+        "not a positive whole number": {"store_every": choice(0, 1.5)},
+        "cannot be recovered": _on_growing_blocks("store_every=12"),
         "changes the shape": (
             "ReversibleStack([(keras.layers.Dense(1), LayerNorm())])(np.ones((2, 4)))"
         ),
     },
+    accepts={"every fourth block": _on_growing_blocks("")},
 )
 class ReversibleStack(Layer):
-    """Applies reversible residual blocks, in memory that does not grow with their number.
+    """Applies reversible residual blocks, whose inputs it recovers instead of keeping them.
 
     The channels are split into halves `x1` and `x2`, and each block `(f, g)` computes
 
     `y1 = x1 + f(x2)`, `y2 = x2 + g(y1)`.
 
-    Only the last outputs are kept. In the backward pass each `g` and `f` runs again, with the
-    noise of its first run, to recover its inputs by subtraction. Up to the rounding of that
-    subtraction, the stack gives the same values and the same gradients as the formula, within the
-    limits of `recompute_grad`. State is updated once.
+    Only the inputs and the last outputs are kept. In the backward pass each `g` and `f` runs again,
+    with the noise of its first run, to recover its inputs by subtraction. Up to the rounding of
+    that subtraction, the stack gives the same values and the same gradients as the formula, within
+    the limits of `recompute_grad`. State is updated once.
+
+    Activations that grow from block to block drown the earlier ones in rounding. So the stack also
+    keeps the inputs of every fourth block whose `f` or `g` holds no normalization layer, which it
+    knows by `Norm` in the name of its class. With normalized blocks, memory does not grow with
+    their number. Each backward pass compares what it recovered with what it kept.
 
     The halves are held in at least float32 under every policy, since 16-bit sums cannot be undone.
     Even so, a recovered input can round to a neighbouring 16-bit number, so under a 16-bit policy
@@ -146,6 +173,8 @@ class ReversibleStack(Layer):
 
     Args:
         blocks: `(f, g)` pairs of Keras layers, each of which keeps the shape of a half.
+        store_every: Keeps the inputs of one block in this many, normalized or not, in place of the
+            rule above. With 1, nothing is recovered by subtraction.
 
     Call arguments:
         inputs: `Float[batch *positions channels]`.
@@ -159,6 +188,9 @@ class ReversibleStack(Layer):
         TypeError: If `blocks` is not a list of pairs of layers.
         ValueError: If `inputs` has an odd number of channels, or an unknown one.
         ValueError: If a layer of `blocks` changes the shape of its input.
+        ValueError: If `store_every` is not a positive whole number.
+        InvalidArgumentError: If inputs of `blocks` cannot be recovered to within 3e-4 of their
+            size, or ten roundings in 16 bits or TF32. Under XLA the gradients are NaN.
 
     Examples:
         >>> ReversibleStack([(LayerNorm(), LayerNorm())])(np.array([[5.0, 0.0, 1.0, 3.0]]))
@@ -170,6 +202,8 @@ class ReversibleStack(Layer):
     """
 
     blocks: Sequence[Sequence[Any]]
+    _: dataclasses.KW_ONLY
+    store_every: int | None = None
 
     def weights(self, input_shape: Shape) -> list[Weight]:
         half = (*input_shape[:-1], input_shape[-1] // 2)

@@ -48,3 +48,27 @@ def test_a_loss_in_the_block_sees_its_arguments_logits(mode, order, x, assert_sa
     wrapped = ll.recompute_grad(head), ll.Recompute(model)
     plain, wrapped = (lambda x, f=f, g=g: f(g(x)) for f, g in ((head, model), wrapped))
     assert_same(plain, wrapped, [x], [model], mode, order=order, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("activation", [tf.nn.softmax, tf.sigmoid])
+def test_in_a_graph_a_matching_loss_looks_behind_a_bare_op(activation, loss, x, assert_same):
+    def model(wrap, x):
+        probabilities = wrap(lambda x: activation(40 * x[..., :3]))(x)
+        inside = wrap(lambda y: (scored(loss, y), y * y))(probabilities)
+        return scored(loss, probabilities), inside
+
+    plain, wrapped = (lambda x, f=f: model(f, x) for f in (lambda f: f, ll.recompute_grad))
+    assert_same(plain, wrapped, [x], [], "graph")
+
+
+def test_probabilities_that_a_block_is_given_keep_a_gradient_of_their_own():
+    @tf.function(autograph=False)
+    def slope(logits):
+        probabilities = tf.sigmoid(logits)
+        with tf.GradientTape() as tape:
+            tape.watch(probabilities)
+            y = ll.recompute_grad(tf.square)(probabilities)
+        return tape.gradient(y, probabilities)
+
+    assert slope(tf.constant(0.0)) == 1

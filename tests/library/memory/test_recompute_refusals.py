@@ -48,26 +48,28 @@ def test_dropout_inside_a_conditional(x):
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_python_state_that_changes_between_the_passes(mode, x, in_mode):
-    norm = layers.BatchNormalization()
-    norm.build(x.shape)
+    state, rng, norm = {}, np.random.default_rng(0), ll.LayerNorm(center=False, scale=False)
 
-    def rebinding():
-        state = {"scale": tf.cos(x)}
-        return gradient(lambda x: x * state["scale"], x, lambda: state.update(scale=tf.sin(x)))
+    def reversed_gradient(x):
+        strength = tf.ones_like(x) * state["value"]
+        return tf.custom_gradient(lambda x: (x, lambda dy: -strength * dy))(x)
 
-    def freezing():
-        block = lambda x: norm(x, training=True)  # noqa: E731
-        return gradient(block, x, lambda: setattr(norm, "trainable", False))
+    def changing(block, first, second):
+        state["value"] = first()
+        return gradient(block, x, lambda: state.update(value=second()))
 
-    for step, message in [(rebinding, "other tensors"), (freezing, "other variables")]:
+    scaled, numbers = lambda x: x * state["value"], (lambda: 2.0, lambda: 3.0)
+    for message, *case in [
+        ("other tensors", scaled, lambda: tf.cos(x), lambda: tf.sin(x)),
+        ("other constants", scaled, *numbers),
+        ("other constants", lambda x: norm(x * rng.random(x.shape, "float32")), *numbers),
+        ("other constants", reversed_gradient, *numbers),
+        ("other constants", lambda x: tf.function(scaled, autograph=False)(x), *numbers),
+        ("other ops", lambda x: [x, tf.sin(x)][int(state["value"]) % 2] * x, *numbers),
+        ("other ops", lambda x: tf.cumsum(x, reverse=state["value"] == 2), *numbers),
+    ]:
         with pytest.raises(ValueError, match=message):
-            in_mode(step, mode)()
-
-
-def test_numpy_noise_in_eager_mode(x):
-    rng = np.random.default_rng(0)
-    with pytest.raises(ValueError, match="other constants"):
-        gradient(lambda x: x * rng.random(), x)
+            in_mode(lambda case=case: changing(*case), mode)()
 
 
 def test_plain_variable_that_changes_between_the_passes(x, in_mode):
@@ -106,3 +108,7 @@ def test_forward_mode(x):
     x = tf.constant(x)
     with tf.autodiff.ForwardAccumulator(x, x * 2), pytest.raises(ValueError, match="Forward-mode"):
         ll.recompute_grad(tf.tanh)(x)
+    weight = keras.Variable(2.0)
+    accumulator = tf.autodiff.ForwardAccumulator(weight.value, tf.ones(()))
+    with accumulator, pytest.raises(ValueError, match="Forward-mode"):
+        ll.recompute_grad(lambda x: x * weight)(x)

@@ -1,0 +1,116 @@
+"""The Python names and attributes that a block read, put back while it runs again."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import keras
+
+from layers_lib import _private
+
+_UNBOUND = object()
+_LIBRARIES = ("keras", "layers_lib", "tensorflow")  # Nobody rebinds their globals.
+
+
+class _Cell:
+    """A variable that functions close over."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self._cell = cell
+
+    def read(self) -> Any:
+        try:
+            return self._cell.cell_contents
+        except ValueError:
+            return _UNBOUND
+
+    def write(self, value: Any) -> None:
+        if value is _UNBOUND:
+            del self._cell.cell_contents
+        else:
+            self._cell.cell_contents = value
+
+
+class _Entry:
+    """A global variable or an attribute."""
+
+    def __init__(self, namespace: MutableMapping[str, Any], name: str) -> None:
+        self._namespace, self._name = namespace, name
+
+    def read(self) -> Any:
+        return self._namespace.get(self._name, _UNBOUND)
+
+    def write(self, value: Any) -> None:
+        if value is _UNBOUND:
+            del self._namespace[self._name]
+        else:
+            self._namespace[self._name] = value
+
+
+class Bindings:
+    """What a block's closure variables and globals, and its layers' attributes, were bound to.
+
+    Of any other object that they name, such as a config, the numbers and strings are noted. A name
+    that the block rebinds itself, such as a counter's, is left alone, and so are the contents of a
+    list or a dict. If either changes what the block computes, the digests show it.
+    """
+
+    def __init__(self) -> None:
+        self._values: list[tuple[_Cell | _Entry, Any]] = []
+        self._seen: set[int] = set()
+
+    @contextlib.contextmanager
+    def noting(self, *callables: Any) -> Iterator[None]:
+        """Notes the bindings of `callables`, and of each layer that the enclosed code calls."""
+        for each in callables:
+            self._visit(each)
+        with _private.on_layer_calls(self._visit):
+            yield
+        self._values = [(place, value) for place, value in self._values if place.read() is value]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Puts the noted bindings in force."""
+        with contextlib.ExitStack() as undo:
+            for place, value in self._values:
+                if (now := place.read()) is not value:
+                    undo.callback(place.write, now)
+                    place.write(value)
+            yield
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, types.MethodType):
+            self._visit(value.__self__)
+            self._visit(value.__func__)
+        elif isinstance(value, functools.partial):
+            for part in (value.func, *value.args, *value.keywords.values()):
+                self._visit(part)
+        elif id(value) not in self._seen and hasattr(value, "__dict__"):
+            self._seen.add(id(value))
+            for place in _places(value):
+                if (bound := place.read()) is not _UNBOUND:
+                    self._values.append((place, bound))
+                    # A layer's sublayers are visited only if they run.
+                    if not (isinstance(value, keras.Layer) and isinstance(bound, keras.Layer)):
+                        self._visit(bound)
+
+
+def _places(owner: Any) -> Iterator[_Cell | _Entry]:
+    if isinstance(owner, types.FunctionType):
+        yield from map(_Cell, owner.__closure__ or ())
+        if owner.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            yield from (_Entry(owner.__globals__, name) for name in _names(owner.__code__))
+    elif type(vars(owner)) is dict and not isinstance(owner, types.ModuleType):
+        is_layer = isinstance(owner, keras.Layer)
+        for name, value in list(vars(owner).items()):
+            # What is private and no plain value is a framework's bookkeeping.
+            is_public, is_plain = name[0] != "_", isinstance(value, int | float | str)
+            if (is_public or is_plain) if is_layer else (is_public and is_plain):
+                yield _Entry(vars(owner), name)
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*map(_names, inner))
