@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from layers_lib import _arguments, _private, _tensors
 from layers_lib._gradients import Backward, with_derived_gradient
+from layers_lib._wrapping import mask_of
 from layers_lib.convolution import _decoding, _window
 from layers_lib.convolution._affine import Affine
 from layers_lib.convolution._templates import Template, check_stepwise
@@ -20,12 +21,14 @@ class SRU(Affine):
 
     `candidate, f, r = split(x @ kernel + bias)`, and the gates `f` and `r` go through a sigmoid:
 
-    - `c[t] = f[t] * c[t - 1] + (1 - f[t]) * candidate[t]`, starting from zeros
+    - `c[t] = f[t] * c[t - 1] + (1 - f[t]) * candidate[t]`, starting from `initial_state`
     - `y[t] = r[t] * activation(c[t]) + (1 - r[t]) * x[t]`
 
     If `units` differs from the inputs' depth, the product has a fourth part, which stands in for
     `x` in the last line. The cell `c` is kept in at least float32. The weights are `kernel`, then
     `bias`.
+
+    It goes inside `keras.layers.Bidirectional` as a Keras layer with `return_sequences=True` does.
 
     Args:
         units: The depth of the outputs. `None` means that of the inputs.
@@ -37,11 +40,16 @@ class SRU(Affine):
         bias_regularizer: As in Keras.
         kernel_constraint: As in Keras.
         bias_constraint: As in Keras.
+        go_backwards: Whether to reverse the steps first. As in Keras, the outputs stay reversed.
+            So does their mask.
+        zero_output_for_mask: Whether masked steps give zeros. `Bidirectional` turns it on.
 
     Call arguments:
         inputs: `Float[batch time depth]`. Only the depth must be known.
         mask: `Bool[batch time]`. A masked step leaves the cell as it is, and its input counts as
             zeros. The mask is passed on.
+        initial_state: `Float[batch width]`, or a list of one. The cell before the first step, as
+            wide as the outputs. By default zeros.
 
     Returns:
         `Float[batch time new_depth]`, in the layer's compute dtype.
@@ -55,10 +63,11 @@ class SRU(Affine):
     Raises:
         ValueError: If `units` is not a positive whole number.
         ValueError: If `activation` is unknown, or `use_bias` is not a boolean.
+        ValueError: If `go_backwards` or `zero_output_for_mask` is not a boolean.
         ValueError: If `inputs` is not a batch of sequences of known depth and one or more steps.
-        ValueError: If `mask` has another shape than documented.
+        ValueError: If `mask` or `initial_state` has another shape than documented.
         ValueError: In decoding, if `step_shape`, `x` or `state` has another shape than documented.
-        ValueError: In decoding, if `activation` looks at other steps.
+        ValueError: In decoding, if `activation` looks at other steps, or with `go_backwards`.
 
     Examples:
         >>> halves = SRU(activation=None, kernel_initializer="zeros", bias_initializer="zeros")
@@ -66,12 +75,16 @@ class SRU(Affine):
         [1.000, 2.000]
         >>> SRU(activation=None, kernel_initializer="ones")(np.array([[[1.0], [0.0]]]))[0, :, 0]
         [0.46555, 0.06724]
+        >>> back = SRU(activation=None, kernel_initializer="ones", go_backwards=True)
+        >>> back(np.array([[[0.0], [1.0], [9.0]]]), mask=np.array([[True, True, False]]))[0, :, 0]
+        [0.00000, 0.46555, 0.06724]
 
     References:
         Lei and Zhang, 2017, "Training RNNs as Fast as CNNs", arXiv:1709.02755v1.
     """
 
     _has_plain_kernels = True
+    return_sequences, return_state, stateful = True, False, False  # `Bidirectional` asks.
 
     def __init__(
         self,
@@ -85,6 +98,8 @@ class SRU(Affine):
         bias_regularizer: Any = None,
         kernel_constraint: Any = None,
         bias_constraint: Any = None,
+        go_backwards: bool = False,
+        zero_output_for_mask: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -99,6 +114,8 @@ class SRU(Affine):
             **kwargs,
         )
         self.units = None if units is None else _arguments.whole_number("units", units, minimum=1)
+        self.go_backwards = _arguments.boolean("go_backwards", go_backwards)
+        self.zero_output_for_mask = _arguments.boolean("zero_output_for_mask", zero_output_for_mask)
         self.supports_masking = True
         self._built_shape: Shape | None = None
 
@@ -109,11 +126,34 @@ class SRU(Affine):
         self.input_spec = keras.InputSpec(ndim=3, axes={-1: depth})
         self._built_shape = tuple(input_shape)
 
-    def call(self, inputs: Any, mask: Any = None) -> Any:
-        return self._run(tf.cast(inputs, self.compute_dtype), None, mask)[0]
+    def call(self, inputs: Any, mask: Any = None, *, initial_state: Any = None) -> Any:
+        x, mask = tf.cast(inputs, self.compute_dtype), mask_of(inputs, mask)
+        start = None if initial_state is None else self._first_cell(initial_state, x)
+        if self.go_backwards:
+            mask = None if mask is None else _window.checked_mask(mask, x)
+            x, mask = tf.reverse(x, [1]), self.compute_mask(x, mask)
+        return self._run(x, start, mask)[0]
+
+    def _first_cell(self, initial_state: Any, x: Any) -> Any:
+        cells, (batch, _, units) = (
+            tf.nest.flatten(initial_state),
+            self.compute_output_shape(x.shape),
+        )
+        shapes = [tuple(getattr(cell, "shape", ())) for cell in cells]
+        if len(cells) != 1 or not tf.TensorShape([batch, units]).is_compatible_with(shapes[0]):
+            raise ValueError(
+                f"`initial_state` must be one cell of shape {(batch, units)}, for `inputs` of "
+                f"shape {x.shape}. Received: initial_state of shapes {shapes}"
+            )
+        return tf.cast(cells[0], _tensors.wide_dtype(x.dtype))
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        is_reversed = self.go_backwards and previous_mask is not None
+        return keras.ops.flip(previous_mask, 1) if is_reversed else previous_mask
 
     def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
         """Returns the cell before the first step."""
+        self._require_forwards()
         shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
         check_stepwise("activation", Template(self.activation), self.compute_output_shape(shape))
         sizes = [_decoding.checked_batch_size(batch_size), self.compute_output_shape(shape)[-1]]
@@ -121,6 +161,7 @@ class SRU(Affine):
 
     def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
         """Returns the outputs for the next steps, `x`, and the cell after them."""
+        self._require_forwards()
         x, mask = _decoding.steps_and_mask(self, x, mask)
         batch, _, units = self.compute_output_shape(x.shape)
         cell = _decoding.checked_state(state, x, [batch, units], _tensors.wide_dtype(x.dtype))
@@ -128,6 +169,13 @@ class SRU(Affine):
             y, after = self._run(x, cell, mask)
         _private.set_mask(y, mask)
         return y, tf.ensure_shape(after, cell.shape)
+
+    def _require_forwards(self) -> None:
+        if self.go_backwards:
+            raise ValueError(
+                "Decoding goes forwards. Call the layer on the whole sequence instead. "
+                "Received: go_backwards=True"
+            )
 
     def _run(self, x: Any, start: Any, mask: Any) -> tuple[Any, Any]:
         shape: Any = self.compute_output_shape(x.shape)
@@ -145,6 +193,8 @@ class SRU(Affine):
         highway = projected[0] if projected else tf.cast(x, wide)
         active = tf.cast(self.activation(cells), wide)
         y = tf.sigmoid(reset) * active + tf.sigmoid(-reset) * highway
+        if self.zero_output_for_mask:
+            y = _window.zeroed(y, mask)
         return tf.cast(y, x.dtype), cells[:, -1]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -156,7 +206,8 @@ class SRU(Affine):
         return (*input_shape[:2], self.units or input_shape[2])
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "units": self.units}
+        names = ("units", "go_backwards", "zero_output_for_mask")
+        return super().get_config() | {name: getattr(self, name) for name in names}
 
 
 def _accumulated(decay: Any, drive: Any, reverse: bool = False) -> Any:

@@ -1,5 +1,6 @@
 """The base of the layers that rewrite another layer's kernels."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -58,6 +59,8 @@ class KernelWrapper(keras.layers.Layer):
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False, **kwargs: Any) -> Any:
         layer = self._stand_in(self._values(training))
+        if mask is not None and "mask" in inspect.signature(layer.call).parameters:
+            kwargs["mask"] = mask  # Keras does not fill it in beside an `initial_state`.
         return layer(with_mask(inputs, mask), training=training, **kwargs)
 
     def fold(self) -> Any:

@@ -1,11 +1,29 @@
 """The statistics of a layer's outputs over its first batch."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from layers_lib import _tensors
+
+
+def all_steps(inputs: Any, mask: Any, depth: int) -> tuple[Any, Any]:
+    """Returns the steps that `depth` nested `TimeDistributed`s take, and their mask, as a batch."""
+
+    def merged(x: Any) -> Any:
+        sizes = tf.shape(x)
+        batch = tf.reduce_prod(sizes[: depth + 1], keepdims=True)
+        x_merged = tf.reshape(x, tf.concat([batch, sizes[depth + 1 :]], 0))
+        return tf.ensure_shape(x_merged, [None, *x.shape[depth + 1 :]])
+
+    return merged(inputs), None if mask is None else merged(mask)
+
+
+def outside_the_loop(inputs: Any) -> Any:
+    """Returns a context for ops that are to run once, before a traced loop over `inputs`."""
+    return inputs.graph.as_default() if tf.is_symbolic_tensor(inputs) else contextlib.nullcontext()
 
 
 def pooled_moments(

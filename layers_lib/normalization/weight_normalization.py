@@ -10,8 +10,9 @@ from layers_lib import _arguments, _private
 from layers_lib._kernels import finding
 from layers_lib._kernels.finding import Kernel
 from layers_lib._kernels.wrapper import KernelWrapper
+from layers_lib._private.loops import Loop, loops_over_one_batch
 from layers_lib._wrapping import mask_of, with_mask
-from layers_lib.normalization._data_init import pooled_moments
+from layers_lib.normalization._data_init import all_steps, outside_the_loop, pooled_moments
 
 _LEAST_RELATIVE_DEVIATION = 1e-4
 
@@ -31,6 +32,8 @@ class WeightNorm(KernelWrapper):
     bias. In a recurrent layer, these outputs are the projections of the inputs. Statistics pool all
     replicas and leave out masked positions. A unit that is constant over the batch, to four digits,
     keeps its gain. A batch that is empty or not finite does not count, and a frozen layer waits.
+    Directly inside `TimeDistributed`, the statistics pool all the steps. A layer that Python calls
+    several times in one pass is initialized by the first call.
 
     The weights are a gain for each kernel, then with `data_init` the flag `initialized`, then those
     of `layer`. The flag is saved, so a loaded model is not initialized again.
@@ -61,8 +64,11 @@ class WeightNorm(KernelWrapper):
     Raises:
         TypeError: If `layer` is none of those.
         ValueError: If it is given another `dtype` than the wrapped layer's.
+        ValueError: If `layer` is quantized to integers or has LoRA. Do either after `fold`.
         ValueError: If `init_scale` is not a positive number, or `data_init` is not a boolean.
         ValueError: If `data_init` meets a convolutional recurrent layer.
+        ValueError: If `data_init` is due in a loop that hides the other steps: a recurrent cell, a
+            map, a `while_loop` within a layer, or a block inside `TimeDistributed`.
         ValueError: In decoding, if `layer` has no `step`.
 
     Examples:
@@ -120,8 +126,31 @@ class WeightNorm(KernelWrapper):
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False, **kwargs: Any) -> Any:
         if training and self.data_init and self.trainable and self.layer.trainable:
-            self._initialize_once(inputs, mask_of(inputs, mask))
+            if loops := loops_over_one_batch():
+                self._initialize_within(loops)
+            else:
+                self._initialize_once(inputs, mask_of(inputs, mask))
         return super().call(inputs, mask, training, **kwargs)
+
+    def _initialize_within(self, loops: list[Loop]) -> None:
+        """The first step's outputs depend on the statistics of all the steps."""
+        called = [self, *(loop.owner for loop in loops)]
+        hiding = [loop for loop, own in zip(loops, called, strict=False) if loop.layer is not own]
+        if not hiding:
+            outermost = loops[-1]
+            with outside_the_loop(outermost.inputs):
+                self._initialize_once(*all_steps(outermost.inputs, outermost.mask, len(loops)))
+        elif not _private.in_symbolic_scope() and not self._is_initialized():
+            raise ValueError(
+                f"{self.name!r} cannot be initialized from data inside `{hiding[0].name}`, where "
+                "it sees one step of the batch at a time. Give it a `TimeDistributed` of its own, "
+                "or first call it outside the loop with `training=True`, on all the steps as one "
+                "batch, or pass `data_init=False`. Received: data_init=True"
+            )
+
+    def _is_initialized(self) -> bool:
+        with tf.init_scope():
+            return bool(_private.backing_variable(self.initialized).numpy())
 
     def _initialize_once(self, inputs: Any, mask: Any) -> None:
         """Selects and does not branch: an assignment inside `tf.cond` could not be recomputed."""
@@ -156,10 +185,12 @@ class WeightNorm(KernelWrapper):
         layer = self._stand_in(values)
         bare = {"activation": keras.activations.linear, "activity_regularizer": None}
         vars(layer).update(bare, bias=None, use_bias=False)
-        y = layer(with_mask(x, mask))
+        masks_examples = mask is not None and mask.shape.rank == 1
+        y = layer(x if masks_examples else with_mask(x, mask))
+        mask = mask if masks_examples else _private.get_mask(y)
         if getattr(layer, "data_format", None) == "channels_first":
-            return keras.ops.moveaxis(y, 1, -1), None
-        return y, _private.get_mask(y)
+            y = keras.ops.moveaxis(y, 1, -1)
+        return y, mask
 
     def _standardize(self, kernel: Kernel, mean: Any, deviation: Any, due: Any) -> None:
         gain, bias = getattr(self, _gain_name(kernel)), getattr(kernel.owner, "bias", None)

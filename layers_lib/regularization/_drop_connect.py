@@ -43,6 +43,7 @@ class DropConnect(KernelWrapper):
     Raises:
         TypeError: If `layer` is none of those.
         ValueError: If it is given another `dtype` than the wrapped layer's.
+        ValueError: If `layer` is quantized to integers or has LoRA. Do either after `fold`.
         ValueError: If `rate` is not at least 0 and below 1, or `seed` is not a whole number.
         ValueError: If `kernels` is not a list of names of the layer's kernels.
         ValueError: In decoding, if `layer` has no `step`.

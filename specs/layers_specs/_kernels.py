@@ -31,6 +31,11 @@ def refusals(wrapper: str) -> dict[str, Any]:
             wrapper.format("keras.layers.LSTMCell(1)"),
         ],
         "another `dtype`": wrapper.format("Conv(1, 1)").removesuffix(")") + ", dtype='float64')",
+        "quantized to integers": [
+            f"(d := keras.layers.Dense(2)).build((1, 2)), d.{change}, "
+            f"{wrapper.format('d')}(np.ones((1, 2)))"
+            for change in ("quantize('int8')", "enable_lora(1)")
+        ],
         "has no `step`": wrapper.format("keras.layers.Dense(1)") + ".initial_state(1)",
     }
 

@@ -39,6 +39,18 @@ def _gain(kernel: str) -> str:
         **refusals("WeightNorm({})"),
         "`init_scale` is not": [{"init_scale": 0}, {"init_scale": "1"}, {"data_init": "no"}],
         "a convolutional recurrent": "WeightNorm(keras.layers.ConvLSTM1D(1, 1))",
+        "is due in a loop": [
+            "keras.layers.TimeDistributed(Residual(WeightNorm(keras.layers.Dense(1))))"
+            "(np.ones((2, 3, 1)), training=True)",
+            "(w := WeightNorm(keras.layers.Dense(1))).build((2, 1)), "
+            "tf.map_fn(lambda x: w(x, training=True), tf.ones((3, 2, 1)))",
+        ],
+    },
+    accepts={
+        "the statistics pool all the steps": (
+            "np.testing.assert_allclose(keras.layers.TimeDistributed(WeightNorm(Conv(1, 1)))"
+            "(np.arange(6.0).reshape(2, 3, 1, 1), training=True).numpy().std(), 1, 1e-5)"
+        ),
     },
     causal=lambda layer: layer in _CAUSAL,
 )
@@ -56,6 +68,8 @@ class WeightNorm(Decoder):
     bias. In a recurrent layer, these outputs are the projections of the inputs. Statistics pool all
     replicas and leave out masked positions. A unit that is constant over the batch, to four digits,
     keeps its gain. A batch that is empty or not finite does not count, and a frozen layer waits.
+    Directly inside `TimeDistributed`, the statistics pool all the steps. A layer that Python calls
+    several times in one pass is initialized by the first call.
 
     The weights are a gain for each kernel, then with `data_init` the flag `initialized`, then those
     of `layer`. The flag is saved, so a loaded model is not initialized again.
@@ -86,8 +100,11 @@ class WeightNorm(Decoder):
     Raises:
         TypeError: If `layer` is none of those.
         ValueError: If it is given another `dtype` than the wrapped layer's.
+        ValueError: If `layer` is quantized to integers or has LoRA. Do either after `fold`.
         ValueError: If `init_scale` is not a positive number, or `data_init` is not a boolean.
         ValueError: If `data_init` meets a convolutional recurrent layer.
+        ValueError: If `data_init` is due in a loop that hides the other steps: a recurrent cell, a
+            map, a `while_loop` within a layer, or a block inside `TimeDistributed`.
         ValueError: In decoding, if `layer` has no `step`.
 
     Examples:

@@ -63,6 +63,7 @@ class TargetedDropout(Decoder):
     Raises:
         TypeError: If `layer` is none of those.
         ValueError: If it is given another `dtype` than the wrapped layer's.
+        ValueError: If `layer` is quantized to integers or has LoRA. Do either after `fold`.
         ValueError: If `rate` is not at least 0 and below 1, `share` is not from 0 to 1, or `seed`
             is not a whole number.
         ValueError: If `target` is unknown, or `prune` is not a boolean.
