@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments, _private, _tensors
+from layers_lib import _arguments, _private, _ragged, _tensors
 from layers_lib._gradients import Backward, with_derived_gradient
 from layers_lib._wrapping import mask_of
 from layers_lib.convolution import _decoding, _window
@@ -127,6 +127,7 @@ class SRU(Affine):
         self._built_shape = tuple(input_shape)
 
     def call(self, inputs: Any, mask: Any = None, *, initial_state: Any = None) -> Any:
+        _ragged.refuse(inputs)
         x, mask = tf.cast(inputs, self.compute_dtype), mask_of(inputs, mask)
         start = None if initial_state is None else self._first_cell(initial_state, x)
         if self.go_backwards:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from layers_lib import _private
+from layers_lib import _private, _ragged
 from layers_lib._kernels import finding
 from layers_lib._kernels.finding import Kernel
 from layers_lib._private import sharing
@@ -58,6 +58,7 @@ class KernelWrapper(keras.layers.Layer):
         return _view(self.layer, swaps)
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False, **kwargs: Any) -> Any:
+        _ragged.refuse(inputs)  # As every layer that has such kernels does, less clearly.
         layer = self._stand_in(self._values(training))
         if mask is not None and "mask" in inspect.signature(layer.call).parameters:
             kwargs["mask"] = mask  # Keras does not fill it in beside an `initial_state`.

@@ -8,13 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from layers_lib import _arguments, _private
+from layers_lib import _arguments, _private, _ragged
+from layers_lib._layout import layout_of
 from layers_lib._private import sharing
 from layers_lib._tensors import as_tensor
 from layers_lib._wrapping import mask_of, require_built, require_decoder, with_mask
 from layers_lib.blocks._stepper import Stepper
 from layers_lib.convolution import _decoding
-from layers_lib.convolution._templates import Template, check_stepwise
+from layers_lib.convolution._templates import Template, check_stepwise, mask_for
 from layers_lib.convolution._window import Shape
 from layers_lib.memory import Recompute
 from layers_lib.regularization import Dropout
@@ -33,7 +34,8 @@ class Residual(keras.layers.Layer):
 
     Args:
         layer: Any layer that keeps the shape of its inputs.
-        norm: A name, a layer to copy or `None`, as in `ConvBlock`.
+        norm: A name, a layer to copy or `None`, as in `ConvBlock`. A name means the last axis, so
+            around a channels-first layer, give a norm with `axis=1`.
         norm_first: Whether the norm comes before `layer`. Otherwise it comes after the sum.
         rezero: Whether `gate` is a trained number that starts at 0. Otherwise it is 1.
         rate: The probability of dropping in training, as in `Dropout`.
@@ -42,6 +44,7 @@ class Residual(keras.layers.Layer):
 
     Call arguments:
         inputs: `Float[batch time depth]`, or any other rank. Other keywords are passed to `layer`.
+            Ragged inputs work if `layer` and the norm take them.
         mask: `Bool[batch time]`. The norm and `layer` both get it, and it is passed on.
         training: Whether to drop. Passed to the norm and to `layer`.
 
@@ -141,11 +144,13 @@ class Residual(keras.layers.Layer):
 
     def _run(self, inputs: Any, mask: Any, branch: Callable[[Any], Any], training: bool) -> Any:
         def normalized(x: Any, wanted: bool) -> Any:
-            x = with_mask(x, mask)
-            is_due = wanted and self.norm_layer is not None
-            return with_mask(self.norm_layer(x, training=training), mask) if is_due else x
+            if wanted and self.norm_layer is not None:
+                own_mask = mask_for(self.norm_layer, mask, layout_of(self.layer))
+                x = self.norm_layer(with_mask(x, own_mask), training=training)
+            return with_mask(x, mask)
 
-        x = as_tensor(inputs, self.compute_dtype)
+        convert = tf.cast if _ragged.is_ragged(inputs) else as_tensor
+        x = convert(inputs, self.compute_dtype)
         added = branch(normalized(x, self.norm_first))
         if not tf.is_tensor(added) or not x.shape.is_compatible_with(added.shape):
             shapes = keras.tree.map_structure(lambda y: getattr(y, "shape", y), added)
@@ -154,18 +159,25 @@ class Residual(keras.layers.Layer):
                 f"{x.shape[-1]} units, and no strides. Received: outputs of shape {shapes}"
             )
         added = self.dropout(tf.cast(added, x.dtype), training=training)
+        return normalized(self._sum(x, added), not self.norm_first)
+
+    def _sum(self, x: Any, added: Any) -> Any:
+        if _ragged.is_ragged([x, added]):
+            x = _ragged.in_the_same_rows(x, [added])
+            return x.with_flat_values(self._sum(x.flat_values, added.flat_values))
         if self.rezero:
             added *= tf.cast(self.gate, x.dtype)
         # Unlike `+`, `add_n` does not broadcast sizes that differ only at run time.
-        return normalized(tf.add_n([x, added]), not self.norm_first)
+        return tf.add_n([x, added])
 
     def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
         """Returns the state before the first step."""
         require_decoder("`layer`", self.layer)
         shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
         if self._norm:
-            check_stepwise("norm", self._norm, shape)
-        return self.layer.initial_state(batch_size, step_shape=shape[2:])
+            layout = layout_of(self)
+            check_stepwise("norm", Template(self._norm.source, layout), layout.shape_to_last(shape))
+        return self.layer.initial_state(batch_size, step_shape=_decoding.step_shape_of(self, shape))
 
     def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
         """Returns the outputs for the next steps, `x`, and the state after them."""

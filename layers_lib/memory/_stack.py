@@ -11,7 +11,7 @@ from layers_lib import _private
 from layers_lib._arguments import whole_number
 from layers_lib._private import sharing
 from layers_lib._wrapping import require_decoder, unlinked, with_mask
-from layers_lib.convolution._decoding import states_of
+from layers_lib.convolution._decoding import shape_of_steps, states_of, step_shape_of
 from layers_lib.memory import _plan
 from layers_lib.memory._blocks import are_layers
 from layers_lib.memory._footprint import measure
@@ -169,7 +169,8 @@ class RecomputeStack(keras.Layer):
                 state.append(block.initial_state(batch_size))
             else:
                 state.append(block.initial_state(batch_size, step_shape=step_shape))
-                step_shape = block.compute_output_shape((None, None, *step_shape))[2:]
+                output_shape = block.compute_output_shape(shape_of_steps(block, step_shape))
+                step_shape = step_shape_of(block, output_shape)
         return tuple(state)
 
     def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, tuple[Any, ...]]:

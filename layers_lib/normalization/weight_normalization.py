@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments, _private
+from layers_lib import _arguments, _private, _ragged
 from layers_lib._kernels import finding
 from layers_lib._kernels.finding import Kernel
 from layers_lib._kernels.wrapper import KernelWrapper
@@ -154,6 +154,7 @@ class WeightNorm(KernelWrapper):
 
     def _initialize_once(self, inputs: Any, mask: Any) -> None:
         """Selects and does not branch: an assignment inside `tf.cond` could not be recomputed."""
+        _ragged.refuse(inputs)
         flag = tf.convert_to_tensor(self.initialized)
         due = wanted = tf.equal(flag, 0)
         kernels, values = self._kernels(), self._values(False)

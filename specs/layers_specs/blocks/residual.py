@@ -46,6 +46,12 @@ _CAUSAL = Conv(3, 2, padding="causal", activation="sigmoid")
             "Residual(Conv(1, 1), norm='instance').initial_state(1, step_shape=[1])",
         ],
     },
+    accepts={
+        "Ragged inputs work": (
+            "np.testing.assert_allclose(Residual(keras.layers.ReLU())(tf.ragged.constant("
+            "[[[1.0, 3.0]], [], [[2.0, 0.0]]], ragged_rank=1)).values, [[1, 4], [3, 0]], 1e-5)"
+        ),
+    },
     causal=lambda layer, norm: layer is _CAUSAL and norm != "Instance",
 )
 class Residual(Decoder):
@@ -60,7 +66,8 @@ class Residual(Decoder):
 
     Args:
         layer: Any layer that keeps the shape of its inputs.
-        norm: A name, a layer to copy or `None`, as in `ConvBlock`.
+        norm: A name, a layer to copy or `None`, as in `ConvBlock`. A name means the last axis, so
+            around a channels-first layer, give a norm with `axis=1`.
         norm_first: Whether the norm comes before `layer`. Otherwise it comes after the sum.
         rezero: Whether `gate` is a trained number that starts at 0. Otherwise it is 1.
         rate: The probability of dropping in training, as in `Dropout`.
@@ -69,6 +76,7 @@ class Residual(Decoder):
 
     Call arguments:
         inputs: `Float[batch time depth]`, or any other rank. Other keywords are passed to `layer`.
+            Ragged inputs work if `layer` and the norm take them.
         mask: `Bool[batch time]`. The norm and `layer` both get it, and it is passed on.
         training: Whether to drop. Passed to the norm and to `layer`.
 
