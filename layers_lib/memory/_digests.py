@@ -63,13 +63,15 @@ def _combined(kind: str, settings: Any, inputs: Sequence[int]) -> int:
 def _of_function(name: str) -> int:
     """Goes by the body, since each trace of a branch, a loop or a function gets a new name."""
     function = _private.function_definition(name)
+    nodes = {node.name: node for node in function.node_def}
     digests = {each.name: of_name(i) for i, each in enumerate(function.signature.input_arg)}
 
     def of_tensor(reference: str) -> int:
         maker, _, output = reference.partition(":")
+        if maker in nodes and nodes[maker].op == "Identity":  # Only some traces end in one.
+            return of_tensor(nodes[maker].input[0])
         return hash((digests[maker], output))
 
-    nodes = {node.name: node for node in function.node_def}
     inputs = {key: [x for x in node.input if x[0] != "^"] for key, node in nodes.items()}
     makers = {key: [x.partition(":")[0] for x in used] for key, used in inputs.items()}
     for key in graphlib.TopologicalSorter(makers).static_order():

@@ -213,7 +213,8 @@ class Recording:
     def _watched_as_at_first(self, values: Sequence[Any]) -> _Pass:
         """Runs the block under tapes like those of the first pass, and so by the same route."""
         copies = [
-            (tf.stop_gradient if _private.gradient_order(x) else tf.identity)(x) for x in values
+            tf.stop_gradient(x) if _private.gradient_order(x) > order else tf.identity(x)
+            for x, order in zip(values, self._orders, strict=False)
         ]
         groups = [[copy] for copy in copies] + [closure.roots() for closure in self._closures]
         with (

@@ -225,6 +225,16 @@ def test_traced_function_differentiated_from_outside(x, assert_same):
     assert_same(plain, wrapped, [x], [block])
 
 
+def test_control_flow_in_a_traced_function_differentiated_from_outside(x, assert_same):
+    rnn, scale = layers.GRU(6, return_sequences=True), tf.constant(1.5)
+    rnn.build(x.shape)
+
+    def block(x):
+        return tf.cond(x[0, 0, 0] > 0, lambda: x * scale, lambda: -x) + rnn(x)
+
+    assert_same(block, tf.function(ll.recompute_grad(block), autograph=False), [x], [rnn])
+
+
 def test_inside_a_loop_and_with_autograph(x, assert_same):
     dense = layers.Dense(6, "tanh")
     dense.build(x.shape)
