@@ -4,6 +4,7 @@ import keras
 import plain_layers
 import pytest
 import tensorflow as tf
+import wrong_at_scale  # noqa: F401  It adds to MISTAKES.
 from wrong_layers import MISTAKES
 
 from layers_conform import conformance_test
@@ -15,12 +16,20 @@ IN_A_PROFILE = [name for name, check in CHECKS.items() if not check.by_name_only
 
 test_plain_layer_norm = conformance_test("LayerNorm", plain_layers.LayerNorm)
 test_plain_shake_shake = conformance_test(
-    "ShakeShake", plain_layers.ShakeShake, checks="reference,gradients,randomness,replicas"
+    "ShakeShake",
+    plain_layers.ShakeShake,
+    checks="reference,gradients,history,side_effects,randomness,replicas",
 )
 test_plain_others = conformance_test(
     "Attend,SummedEmbedding,Jitter,softplus",
     spec_path="sample_specs",
     checks="weights,reference,hard_inputs,masks,causality,randomness",
+)
+test_plain_others_at_scale = conformance_test(
+    "Attend,SummedEmbedding,Jitter,Rotary,softplus,two_layer_loss",
+    spec_path="sample_specs",
+    checks="sizes,history,side_effects",
+    profile="quick",
 )
 test_plain_samples = conformance_test("RunningMean,Center", spec_path="sample_specs")
 

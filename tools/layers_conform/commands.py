@@ -71,7 +71,7 @@ def _judge(flags: Any) -> int:
         spec_path=flags.spec_path,
         inputs=flags.inputs,
         arguments=flags.arguments,
-        profile=flags.profile or ("full" if flags.target or flags.spec_path else "quick"),
+        profile=flags.profile or "",
         seed=flags.seed,
         device=flags.device,
         timeout=flags.timeout,

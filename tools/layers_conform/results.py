@@ -6,6 +6,8 @@ from typing import Any, Literal
 from layers_conform.errors import Clause
 
 Status = Literal["passed", "failed", "skipped"]
+# What a check can compare. Values and gradients are numbers, and a fact is anything at all.
+Subject = Literal["facts", "values", "gradients"]
 DEFAULT_DEVICE = "CPU:0"
 DEFAULT_TIMEOUT = 600.0
 
@@ -15,7 +17,7 @@ class Result:
     """A verdict and its evidence.
 
     Attributes:
-        message: Why it failed or was skipped.
+        message: Why it failed or was skipped, or how far a check that passed went.
         case: The case that failed, or else the one that came closest to its tolerance.
         cases: How many cases gave evidence.
         command: A command that repeats this check alone.
@@ -40,7 +42,7 @@ class Result:
         clause = self.clause and f"{self.clause.file}:{self.clause.line}\n{self.clause.text}"
         measured = self.error is not None and self.tolerance is not None
         rows = {
-            "problem" if self.status == "failed" else "reason": self.message,
+            {"failed": "problem", "skipped": "reason", "passed": "note"}[self.status]: self.message,
             "clause": clause,
             "case": self.case,
             "error": measured and f"{self.error:.3g}, tolerance {self.tolerance:.3g}",

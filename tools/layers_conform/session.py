@@ -28,10 +28,15 @@ class Request:
     spec_path: str | None = None
     inputs: str | None = None
     arguments: str | None = None
-    profile: str = "quick"
+    profile: str = ""
     seed: int = 0
     device: str = DEFAULT_DEVICE
     timeout: float = DEFAULT_TIMEOUT
+
+    def __post_init__(self) -> None:
+        if not self.profile:  # Someone who judges their own code wants the whole answer.
+            is_library = self.target is None and self.spec_path is None
+            object.__setattr__(self, "profile", "quick" if is_library else "full")
 
     @property
     def has_no_spec(self) -> bool:
@@ -61,11 +66,10 @@ class Session:
         if request.profile not in PROFILES:
             raise UsageError(f"Unknown profile {request.profile!r}. {suggest('', PROFILES)}")
         self.request, self._shrink = request, shrink
-        everything = request.profile == "full" or request.has_no_spec
         by_profile = [
             name
             for name, check in CHECKS.items()
-            if check.quick or (everything and not check.by_name_only)
+            if check.quick or (request.profile == "full" and not check.by_name_only)
         ]
         self._checks = select("check", request.checks, CHECKS) if request.checks else by_profile
         self._specs = self._select_specs()
@@ -128,15 +132,13 @@ class Session:
         if check in spec.declared.exceptions:
             reason = f"The spec declares an exception: {spec.declared.exceptions[check]}"
             return dataclasses.replace(result, message=reason)
-        thorough = request.profile == "full" or request.has_no_spec
-        own = request.target is None
         trial = Trial(
             spec,
             self._targets[name],
             check,
             seed=request.seed,
-            thorough=thorough,
-            own=own,
+            thorough=request.profile == "full",
+            own=request.target is None,
             shrink=self._shrink,
             timeout=request.timeout,
         )
@@ -145,8 +147,7 @@ class Session:
         try:
             with checking(DEFAULT_DEVICE if CHECKS[check].on_cpu else self._device):
                 function(trial)
-            if not trial.showed_something:
-                raise CannotRun("None of the cases that the spec allows can show this.")
+            trial.require_evidence(CHECKS[check].compares)
         except CannotRun as reason:
             outcome = {"message": str(reason)}
         except (Exception, SystemExit) as error:
@@ -158,7 +159,7 @@ class Session:
             closest = trial.closest
             outcome = {"status": "passed", "error": closest.error, "tolerance": closest.tolerance}
             outcome |= {"clause": closest.clause or trial.clause, "case": closest.case}
-            outcome |= {"compiled": trial.compiled}
+            outcome |= {"compiled": trial.compiled, "message": trial.remark}
         seconds = time.perf_counter() - start
         return dataclasses.replace(result, **outcome, cases=trial.cases, seconds=seconds)
 

@@ -15,8 +15,9 @@ from layers_conform.cases.case import Case
 from layers_conform.cases.drawing import cases
 from layers_conform.cases.search import Search
 from layers_conform.errors import CannotRun, Clause, Unsuitable, Violation
+from layers_conform.reading.catalogue import LIBRARY_SPECS
 from layers_conform.reading.spec import Spec
-from layers_conform.results import DEFAULT_TIMEOUT
+from layers_conform.results import DEFAULT_TIMEOUT, Subject
 from layers_conform.targets import Adapter, rules_for
 
 _SMALLEST_POOL = 40
@@ -40,6 +41,9 @@ class Trial:
         own: Whether the target is the spec's own implementation, rather than someone else's.
         clause: The clause being checked, which a failure will cite.
         case: The case being run, which a failure will show.
+        compared: What kinds of thing it has compared so far.
+        smallest_pool: How many cases are drawn, to choose the few that are run.
+        remark: How far the check went, for the report of a pass.
     """
 
     def __init__(
@@ -62,8 +66,24 @@ class Trial:
         self.closest = Evidence()
         self.cases = 0
         self.compiled: list[dict[str, Any]] = []
-        self._comparisons = 0
+        self.compared: set[Subject] = set()
+        self.remark = ""
+        self.smallest_pool = _SMALLEST_POOL
         self._shrink = shrink
+        self._comparisons = 0
+        self._unsuitable = ""
+
+    @property
+    def is_library(self) -> bool:
+        """Whether the target is one of this library's. They are many, so each gets fewer cases."""
+        return self.own and self.spec.definition.__module__.startswith(f"{LIBRARY_SPECS}.")
+
+    def count(self, quick: int, library: int, other: int) -> int:
+        """Picks a number of cases by the profile and the target. A few need only a small pool."""
+        if self.thorough and not self.is_library:
+            return other
+        self.smallest_pool = _SMALLEST_POOL // 2
+        return library if self.thorough else quick
 
     def search(
         self, count: int, rules: Mapping[str, Any] | None = None, *, weights: bool = True
@@ -71,7 +91,7 @@ class Trial:
         self.seed += 1
         rules = {**rules_for(self.spec, self.target), **(rules or {})}
         strategy = cases(self.spec, rules, self.seed, weights=weights)
-        return Search(strategy, self.seed, max(_SMALLEST_POOL, 2 * count))
+        return Search(strategy, self.seed, max(self.smallest_pool, 2 * count))
 
     def for_cases(
         self,
@@ -81,6 +101,7 @@ class Trial:
         rules: Mapping[str, Any] | None = None,
         where: Callable[[Case], Any] = lambda case: True,
         weights: bool = True,
+        shrink: bool = True,
     ) -> None:
         """Runs `body` on `count` suitable cases. The first to fail is shrunk, and fails again."""
         search = self.search(count, rules, weights=weights)
@@ -91,7 +112,7 @@ class Trial:
             except CannotRun:
                 raise
             except Exception as error:
-                if not self._shrink:
+                if not (self._shrink and shrink):
                     raise
                 raise self._shrunk(search, case, error, body, where) from None
             if self.cases >= wanted:
@@ -123,9 +144,21 @@ class Trial:
 
     def _run(self, body: Callable[[Case], Any], case: Case) -> None:
         self.case, before = case, self._comparisons
-        with contextlib.suppress(Unsuitable):
+        with self.if_suitable():
             body(case)
         self.cases += self._comparisons > before
+
+    @contextlib.contextmanager
+    def if_suitable(self) -> Iterator[None]:
+        """Passes over a case that shows nothing, and keeps the reason in case none does."""
+        try:
+            yield
+        except Unsuitable as reason:
+            self._unsuitable = str(reason) or self._unsuitable
+
+    def note_compared(self, *subjects: Subject) -> None:
+        self._comparisons += 1
+        self.compared |= {"facts", *subjects}
 
     @contextlib.contextmanager
     def circumstance(self, words: str) -> Iterator[None]:
@@ -138,18 +171,18 @@ class Trial:
             raise
 
     def require(self, condition: Any, message: str) -> None:
-        self._comparisons += 1
+        self.note_compared()
         if not condition:
             raise Violation(message)
 
     def note_compiled(self, figures: dict[str, Any]) -> None:
         """Records what a compiler said of a program that it accepted."""
-        self._comparisons += 1
+        self.note_compared()
         self.compiled.append(figures)
 
     def within(self, what: str, error: float, tolerance: float, detail: str = "") -> None:
         """Records an error, and fails if it exceeds its tolerance or is NaN."""
-        self._comparisons += 1
+        self.note_compared("values")
         if not error <= tolerance:
             raise Violation(f"{what}{detail}", error=error, tolerance=tolerance)
         closeness = error / tolerance if error else 0.0
@@ -168,11 +201,9 @@ class Trial:
     ) -> None:
         """Compares arrays. `conditioning` is costly, so it is added only where it is needed."""
         actual, expected = np.asarray(actual), np.asarray(expected)
-        self.require(
-            actual.shape == expected.shape,
-            f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}.",
-        )
-        if not actual.size:
+        if actual.shape != expected.shape:
+            raise Violation(f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}.")
+        if not (actual.size and np.any(where)):
             return
         with np.errstate(all="ignore"):
             errors = np.where(where, abs(actual.astype(np.float64) - expected), 0.0)
@@ -187,9 +218,14 @@ class Trial:
         detail = f"{place} is {found:.{digits}g}, not {due:.{digits}g}."
         self.within(what, float(errors[index]), float(tolerance[index]), detail)
 
-    @property
-    def showed_something(self) -> bool:
-        return self._comparisons > 0
+    def require_evidence(self, subject: Subject) -> None:
+        """A check that compared nothing of what it is about has not passed."""
+        if subject not in self.compared:
+            what = "nothing" if subject == "facts" else f"no {subject}"
+            raise CannotRun(
+                f"It compared {what}. None of the cases that the spec allows can show this. "
+                f"{self._unsuitable}".strip()
+            )
 
     def describe_case(self) -> str:
         return self.case if isinstance(self.case, str) else self.case.describe()

@@ -19,10 +19,8 @@ class RunningMean(Layer):
 
     def call(self, inputs, mask):
         real = np.ones(inputs.shape[:2], bool) if mask is None else mask
-        outputs = np.zeros_like(inputs)
-        for example, step in zip(*np.nonzero(real), strict=True):
-            outputs[example, step] = inputs[example, : step + 1][real[example, : step + 1]].mean(0)
-        return outputs
+        sums = np.where(real[..., None], inputs, 0).cumsum(1)
+        return np.where(real[..., None], sums / real.cumsum(1)[..., None], 0)
 
 
 @spec(target="plain_layers:Center", cases={"momentum": choice(0.9, 0.25)})

@@ -102,8 +102,8 @@ def evaluate_derived(case: Case) -> Expected:
     """Runs the reference on a case that the judge altered, perhaps beyond the spec's domain."""
     try:
         return evaluate_checked(case)
-    except (Violation, ValueError, IndexError, ArithmeticError) as error:
-        raise Unsuitable from error
+    except (Violation, ValueError, IndexError, ArithmeticError, AssertionError) as error:
+        raise Unsuitable(f"The reference refuses a case: {str(error)[:200]}") from error
 
 
 def declared_gradients(case: Case, noise: Noise, cotangents: list[Array]) -> Values:

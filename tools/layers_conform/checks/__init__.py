@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from layers_conform.reading.spec import Spec
+from layers_conform.results import Subject
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Check:
     Attributes:
         location: Its function, as `module.name`. It is imported late, since it needs TensorFlow.
         applies: Whether it has anything to say about a spec.
+        compares: What it must have compared, or else it is skipped.
         quick: Whether the quick profile runs it.
         by_name_only: Whether it is in no profile.
         on_cpu: Whether it runs on the CPU, whatever the device of the run.
@@ -22,6 +24,7 @@ class Check:
 
     location: str
     applies: Callable[[Spec], Any]
+    compares: Subject = "facts"
     quick: bool = False
     by_name_only: bool = False
     on_cpu: bool = False
@@ -40,6 +43,10 @@ def _written(spec: Spec) -> bool:
 
 def _on_tensors(spec: Spec) -> bool:
     return spec.computes_on_tensors
+
+
+def _takes_tensors(spec: Spec) -> bool:
+    return spec.computes_on_tensors and bool(spec.tensors)
 
 
 def _makes_ops(spec: Spec) -> bool:
@@ -65,22 +72,29 @@ CHECKS = {
     "examples": Check("interface.examples", lambda spec: spec.doc.examples, quick=True),
     "raises": Check("interface.raises", lambda s: s.doc.raises or s.declared.accepts, quick=True),
     "weights": Check("values.weights", lambda s: _written(s) and _is_layer(s), quick=True),
-    "reference": Check("values.reference", lambda s: _written(s) and s.has_reference, quick=True),
+    "reference": Check(
+        "values.reference", lambda s: _written(s) and s.has_reference, "values", quick=True
+    ),
     "laws": Check("laws.laws", lambda spec: spec.declared.laws, quick=True),
-    "gradients": Check("gradients.first_order", lambda spec: spec.differentiable, quick=True),
-    "execution": Check("values.execution", _on_tensors, quick=True),
-    "second_order": Check("gradients.second_order", lambda spec: spec.differentiable),
-    "hard_inputs": Check("values.hard_inputs", lambda s: _on_tensors(s) and s.tensors),
-    "large_inputs": Check("large.large_inputs", _keeps_examples_apart),
-    "precision": Check("values.precision", lambda s: _on_tensors(s) and s.tensors),
-    "shapes": Check("shapes.shapes", lambda s: _on_tensors(s) and s.tensors),
-    "masks": Check("isolation.masks", lambda spec: _on_tensors(spec) and spec.mask),
-    "causality": Check("isolation.causality", _keeps_examples_apart),
-    "decoding": Check("decoding.decoding", _decodes),
+    "gradients": Check(
+        "gradients.first_order", lambda spec: spec.differentiable, "gradients", quick=True
+    ),
+    "execution": Check("values.execution", _on_tensors, "values", quick=True),
+    "sizes": Check("sizes.sizes", _on_tensors, "values", quick=True),
+    "history": Check("history.history", _takes_tensors, "values", quick=True),
+    "side_effects": Check("side_effects.side_effects", _takes_tensors, quick=True),
+    "second_order": Check("gradients.second_order", lambda spec: spec.differentiable, "values"),
+    "hard_inputs": Check("values.hard_inputs", _takes_tensors, "values"),
+    "large_inputs": Check("large.large_inputs", _keeps_examples_apart, "values"),
+    "precision": Check("values.precision", _takes_tensors, "values"),
+    "shapes": Check("shapes.shapes", _takes_tensors),
+    "masks": Check("isolation.masks", lambda spec: _on_tensors(spec) and spec.mask, "values"),
+    "causality": Check("isolation.causality", _keeps_examples_apart, "values"),
+    "decoding": Check("decoding.decoding", _decodes, "values"),
     "randomness": Check("randomness.randomness", lambda spec: spec.is_random),
     "saving": Check("saving.saving", lambda spec: _on_tensors(spec) and spec.kind != "function"),
-    "litert": Check("saving.litert", _is_layer, on_cpu=True),
-    "replicas": Check("replicas.replicas", _on_tensors, on_cpu=True),
+    "litert": Check("saving.litert", _is_layer, "values", on_cpu=True),
+    "replicas": Check("replicas.replicas", _on_tensors, "values", on_cpu=True),
     "tpu": Check("compiling.tpu", _makes_ops, by_name_only=True, on_cpu=True),
     "gpu": Check("compiling.gpu", _makes_ops, by_name_only=True, on_cpu=True),
 }

@@ -1,6 +1,7 @@
 """What most checks come down to: one run of the implementation agrees with the reference."""
 
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from layers_conform.running.noise import recover_noise
 from layers_conform.trial import Trial
 from layers_specs import Array
 
-_FEW_DRAWS = 100
+FEW_DRAWS = 100
 # The larger steps are for a reference that is noisy, as a target with no spec may be.
 _STEPS = (1e-6, 1e-3, 3e-2)
 _DIRECTIONS = 2
@@ -52,7 +53,7 @@ def run_and_compare(
         expected = evaluate(case, noise)
     compare_form(trial, case, policy, observed, expected)
     if case.spec.declared.random:
-        compare_samples(trial, instance, run, _FEW_DRAWS)
+        compare_samples(trial, instance, run, FEW_DRAWS)
     else:
         compare_outputs(trial, case, policy, noise, observed.outputs, expected)
         compare_state(trial, case, policy, noise, observed, expected)
@@ -115,7 +116,10 @@ def compare_form(
         trial.clause = spec.doc.call_arguments["mask"].clause
         for index, masks in enumerate(zip(observed.masks, expected.masks, strict=False)):
             found, due = (None if mask is None else mask.tolist() for mask in masks)
-            trial.require(found == due, f"The mask of output {index} is {found}, not {due}.")
+            shown = (
+                [textwrap.shorten(str(each), 200) for each in (found, due)] if found != due else ()
+            )
+            trial.require(found == due, f"The mask of output {index} is {', not '.join(shown)}.")
     require_ensured(trial, case, outputs)
     trial.clause = clause
 
@@ -160,6 +164,7 @@ def compare_outputs(
         what = f"Output {index}" if len(outputs) > 1 else "The output"
         if wanted.dtype.kind not in "biuf":
             trial.require(np.array_equal(actual, wanted), f"{what} is {actual}, not {wanted}.")
+            trial.note_compared("values")
             continue
         real = expected.real(index)
 
@@ -189,6 +194,7 @@ def compare_gradients(
     cotangents: list[Array],
     *,
     if_smooth: bool = False,
+    steps: Sequence[float] = _STEPS,
 ) -> None:
     """Compares each gradient's projection on random directions with the reference's slope.
 
@@ -205,7 +211,7 @@ def compare_gradients(
         )
         for index in range(_DIRECTIONS):
             way = np.asarray(case.rng(f"direction {key} {index}").normal(size=gradient.shape))
-            for step in _STEPS:
+            for step in steps:
                 wanted = derivatives.slope(case, noise, cotangents, key, way, step)
                 if wanted.uncertainty <= 1e-3 * max(abs(wanted.value), 1.0):
                     slopes.append((key, way, step, float(np.sum(gradient * way)), wanted))
@@ -222,6 +228,8 @@ def compare_gradients(
         def slope(nearby: Case, key: str = key, way: Array = way, step: float = step) -> float:
             return derivatives.slope(nearby, noise, cotangents, key, way, step).value
 
+        if way.size:
+            trial.note_compared("gradients")
         trial.close(
             f"The gradient for {key}, along a random direction,",
             actual,

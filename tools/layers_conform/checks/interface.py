@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from layers_conform.cases.case import Case
+from layers_conform.checks.refusals import is_of_type, mentions, quoted_arguments
 from layers_conform.errors import Violation
 from layers_conform.reading.catalogue import find_definitions, is_spec, spec_of
 from layers_conform.reading.docstrings import Entry
@@ -21,6 +22,7 @@ from layers_conform.targets import own_target, resolve
 from layers_conform.trial import Trial, own_words
 
 _BAD_DATA = "InvalidArgumentError"
+_POOL_OF_A_TRIGGER = 10  # Each runs one case, whose rules are mostly given.
 
 
 def signature(trial: Trial) -> None:
@@ -131,6 +133,7 @@ def _plain(value: Any) -> Any:
 
 
 def raises(trial: Trial) -> None:
+    trial.smallest_pool = _POOL_OF_A_TRIGGER
     absent = {name for name, mapped in trial.target.arguments.items() if mapped is None}
     for entry, trigger in trial.spec.triggers():
         trial.clause = entry.clause
@@ -183,18 +186,21 @@ def _trigger(trial: Trial, entry: Entry, rules: Mapping[str, Any]) -> None:
         with trial.circumstance("in a graph"):
             _require_refusal(trial, entry, lambda: _run(trial, case, modes.graph))
         with trial.circumstance("under XLA"):
-            _require_nan(trial, case)
+            _require_nan(trial, entry, case)
 
 
 def _run(trial: Trial, case: Case, mode: Mode) -> Any:
     return mode(Instance(trial.target, case))(case.inputs, None).outputs
 
 
-def _require_nan(trial: Trial, case: Case) -> None:
+def _require_nan(trial: Trial, entry: Entry, case: Case) -> None:
     """XLA drops assertions, so there bad data must give NaN."""
     try:
         outputs = _run(trial, case, modes.xla)
-    except tf.errors.InvalidArgumentError:
+    except tf.errors.InvalidArgumentError as error:  # Also what XLA raises if it cannot compile.
+        if "execution" not in trial.spec.declared.exceptions:
+            trial.require("unsupported operations" not in error.message, "It does not compile.")
+            _require_the_reason(trial, entry, error)
         return
     trial.require(
         any(np.isnan(output.astype(float)).any() for output in outputs),
@@ -204,17 +210,14 @@ def _require_nan(trial: Trial, case: Case) -> None:
 
 def _require_refusal(trial: Trial, entry: Entry, action: Callable[[], Any]) -> None:
     """Also requires the right reason: an accident deep in TensorFlow can be a `ValueError` too."""
-    message = own_words(_require_raises(trial, entry.name, action))
-    spec, renamed = trial.spec, trial.target.arguments
-    quoted = re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", entry.clause.text)))
-    methods = " ".join(clause.text for clause in spec.doc.methods.values())
-    of_methods = re.findall(r"\w+", " ".join(re.findall(r"`\w+\(([^`]*)\)`", methods)))
-    known = {*spec.parameters, *spec.doc.call_arguments, *of_methods}
-    arguments = [name for name in quoted if name in known]
-    names = [renamed.get(name) or name for name in dict.fromkeys(arguments)]
+    _require_the_reason(trial, entry, _require_raises(trial, entry.name, action))
+
+
+def _require_the_reason(trial: Trial, entry: Entry, error: Exception) -> None:
+    names = quoted_arguments(trial, entry)
     trial.require(
-        not names or any(re.search(rf"\b{name}\b", message, re.IGNORECASE) for name in names),
-        f"The message names none of {names}: {message[:300]}",
+        not names or mentions(error, names),
+        f"The message names none of {names}: {own_words(error)[:300]}",
     )
 
 
@@ -223,7 +226,7 @@ def _require_raises(trial: Trial, name: str, action: Callable[[], Any]) -> Excep
         action()
     except Exception as error:
         trial.require(
-            name in (kind.__name__ for kind in type(error).__mro__),
+            is_of_type(error, name),
             f"It raises {type(error).__name__}, not {name}: {own_words(error)[:300]}",
         )
         return error

@@ -4,17 +4,18 @@ The batch repeats a small case's examples in random order, so the reference need
 """
 
 import numpy as np
-import tensorflow as tf
 
 from layers_conform.cases.case import Case
-from layers_conform.cases.drawing import resized, size_of
+from layers_conform.cases.drawing import size_of
+from layers_conform.cases.growing import derived
 from layers_conform.cases.precision import FLOAT32, FLOAT64, Policy, largest
 from layers_conform.cases.reference import Expected, evaluate, evaluate_checked, evaluate_derived
 from layers_conform.checks.agreement import compare_gradients, random_cotangents, run_and_compare
+from layers_conform.checks.refusals import CANNOT_COMPILE, compiles
 from layers_conform.checks.shapes import symbolic_inputs, traced_once
 from layers_conform.errors import Unsuitable
 from layers_conform.running import modes
-from layers_conform.running.instance import Instance, Observed, Run
+from layers_conform.running.instance import Instance, Observed
 from layers_conform.trial import Trial
 from layers_specs import Array
 
@@ -45,10 +46,7 @@ def _deep_batch(trial: Trial, case: Case) -> None:
     keeps_shape = evaluate_checked(case).outputs[0].shape == case.input_shape
     if depth is None or not keeps_shape or not (size := size_of(case, depth)):
         raise Unsuitable
-    try:
-        deep = resized(case, {depth: _DEPTH // size * size}, f"with about {_DEPTH} features")
-    except (ValueError, IndexError):
-        raise Unsuitable from None
+    deep = derived(case, {depth: _DEPTH // size * size}, f"with about {_DEPTH} features")
     if sum(weight.size for weight in deep.weights.values()) > 4 * _DEPTH:
         raise Unsuitable
     evaluate_derived(deep)
@@ -69,13 +67,13 @@ def _require_independent_examples(case: Case, expected: Expected, size: int) -> 
     picks = np.array([*range(size), 0, 0])
     try:
         outputs = evaluate(_repeated(case, picks)).outputs
-    except ValueError:
-        raise Unsuitable from None
+    except ValueError as error:
+        raise Unsuitable(f"The reference refuses another batch size: {error}") from None
     for output, small in zip(outputs, expected.outputs, strict=True):
         if small.shape[:1] != (size,) or output.shape != small[picks].shape:
             raise Unsuitable
         if not np.allclose(output, small[picks], rtol=1e-9, atol=1e-12):
-            raise Unsuitable
+            raise Unsuitable("The reference mixes the examples of a batch.")
 
 
 def _large_batch(trial: Trial, case: Case, policy: Policy, *, eager_only: bool = False) -> None:
@@ -112,20 +110,11 @@ def _large_batch(trial: Trial, case: Case, policy: Policy, *, eager_only: bool =
         with trial.circumstance(words):
             try:
                 found = run(large.inputs, cotangents)
-            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
-                if words == "under XLA" and not _runs(run, case, expected, policy):
+            except CANNOT_COMPILE:
+                if words == "under XLA" and not compiles(run, case, policy):
                     continue  # No matter of size: `execution` reports it.
                 raise
             _compare(trial, case, found, wanted, expected, picks)
-
-
-def _runs(run: Run, case: Case, expected: Expected, policy: Policy) -> bool:
-    cotangents = random_cotangents(case, expected, policy) if case.spec.differentiable else None
-    try:
-        run(case.inputs, cotangents)
-    except tf.errors.OpError:
-        return False
-    return True
 
 
 def _compare(

@@ -11,6 +11,7 @@ from layers_conform.cases.case import Axis, Case
 from layers_conform.cases.drawing import resized, size_of
 from layers_conform.cases.reference import Expected, evaluate_checked, evaluate_derived
 from layers_conform.checks.agreement import run_and_compare
+from layers_conform.checks.refusals import REFUSALS, is_documented
 from layers_conform.errors import Unsuitable
 from layers_conform.running.instance import Instance, Run, Tensors
 from layers_conform.running.modes import through
@@ -28,6 +29,13 @@ def shapes(trial: Trial) -> None:
         trial.for_cases(
             16, lambda case: _refuses_rank_early(trial, case), where=lambda c: c.weights
         )
+        if trial.spec.options:
+            trial.for_cases(4, lambda case: _refuses_rank_early(trial, case), where=_hides_its_rank)
+
+
+def _hides_its_rank(case: Case) -> bool:
+    """Whether only its weights tell the rank, and no option with an entry for each axis does."""
+    return bool(case.weights) and not any(isinstance(v, tuple) for v in case.options.values())
 
 
 def free_axes(case: Case) -> set[Axis]:
@@ -104,11 +112,11 @@ def _refuses_other_depth(trial: Trial, case: Case) -> None:
         raise Unsuitable
     instance = Instance(trial.target, case).build()
     trial.case = instance.case = deeper
-    refused = _refuses(lambda: instance.apply(instance.tensors(), training=False))
+    refused = _refuses(trial, lambda: instance.apply(instance.tensors(), training=False))
     trial.require(refused, "It takes inputs that its weights do not fit. Give it an `input_spec`.")
     if trial.own:
         symbolic = deeper.arguments(symbolic_inputs(instance, set()))
-        refused = _refuses(lambda: instance.call(symbolic))
+        refused = _refuses(trial, lambda: instance.call(symbolic))
         trial.require(refused, "It joins a model in which its weights do not fit.")
 
 
@@ -116,18 +124,23 @@ def _refuses_rank_early(trial: Trial, case: Case) -> None:
     """If its weights do not fit inputs with one more axis, no model may be made of them."""
     instance = Instance(trial.target, case).build()
     tensors = {key: tensor[None] for key, tensor in instance.tensors().items()}
-    if not _refuses(lambda: instance.apply(tensors, training=False)):
+    if not _refuses(trial, lambda: instance.apply(tensors, training=False)):
         raise Unsuitable
     symbolic = {key: keras.KerasTensor(t.shape, t.dtype.name) for key, t in tensors.items()}
-    refused = _refuses(lambda: instance.call(case.arguments(symbolic)))
+    refused = _refuses(trial, lambda: instance.call(case.arguments(symbolic)))
     trial.require(refused, "It joins a model on a rank that it cannot run. Set `InputSpec.ndim`.")
 
 
-def _refuses(action: Callable[[], Any]) -> bool:
-    with contextlib.suppress(Exception):
+def _refuses(trial: Trial, action: Callable[[], Any]) -> bool:
+    """Whether `action` raises what Keras, TensorFlow or the spec says of a bad shape."""
+    try:
         action()
-        return False
-    return True
+    except Exception as error:
+        if not (isinstance(error, REFUSALS) or is_documented(trial, error)):
+            error.add_note("instead of a ValueError for an input that its weights do not fit")
+            raise
+        return True
+    return False
 
 
 def _symbolic(trial: Trial, case: Case) -> None:
@@ -140,7 +153,7 @@ def _symbolic(trial: Trial, case: Case) -> None:
         try:
             outputs = keras.tree.flatten(instance.call(case.arguments(inputs)))
         except (ValueError, TypeError) as error:
-            if instance.object is None and "KerasTensor" in str(error):
+            if instance.object is None and not trial.is_library and "KerasTensor" in str(error):
                 raise Unsuitable from error  # A plain TensorFlow function need not take one.
             raise
         dtypes = [o.dtype.name for o in instance.apply(instance.tensors(), training=False)[0]]

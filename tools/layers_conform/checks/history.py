@@ -1,0 +1,152 @@
+"""Checks that a call depends on its own arguments and the declared state, and on no other call."""
+
+import copy
+from collections.abc import Container, Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from layers_conform.cases.case import Case
+from layers_conform.cases.drawing import MASK_KIND, another_batch, size_of
+from layers_conform.cases.growing import derived, has_the_same_weights
+from layers_conform.cases.precision import FLOAT32, largest
+from layers_conform.cases.reference import evaluate_checked, evaluate_derived
+from layers_conform.checks.agreement import random_cotangents, run_and_compare
+from layers_conform.checks.shapes import free_axes
+from layers_conform.errors import Unsuitable
+from layers_conform.running import modes
+from layers_conform.running.instance import Instance, Observed, gradients_of, weighted_sum
+from layers_conform.trial import Trial
+from layers_specs import Array, choice
+
+
+def history(trial: Trial) -> None:
+    rules = {MASK_KIND: choice("holes", "padding")} if trial.spec.mask else {}
+    count = trial.count(quick=2, library=2, other=10)
+    trial.for_cases(count, lambda case: _forgets_other_calls(trial, case), rules=rules)
+
+
+def _forgets_other_calls(trial: Trial, case: Case) -> None:
+    """One instance takes a series of calls, and each must give what a new instance gives."""
+    expected, cotangents = evaluate_checked(case), None
+    if case.spec.differentiable:
+        cotangents = random_cotangents(case, expected, FLOAT32)
+    variants, pinned = {}, trial.target.cases
+    for variant in (*_without_something(case, pinned), *_with_something_else(case, pinned)):
+        with trial.if_suitable():
+            evaluate_derived(variant)
+            trial.case = variant
+            variants[variant] = _call(Instance(trial.target, variant).build(), variant)
+    trial.case = case
+    instance = Instance(trial.target, case).build()
+    first, calls = _call(instance, case, cotangents), ["an ordinary call"]
+    for variant, alone in variants.items():
+        trial.case = variant
+        with trial.circumstance(f"after {', '.join(calls)}, compared with a new instance"):
+            _require_same(trial, _call(instance, variant), alone)
+        calls.append(f"one {variant.note}")
+    trial.case = case
+    with trial.circumstance(f"after {', '.join(calls)}, compared with the first"):
+        _require_same(trial, _call(instance, case, cotangents), first)
+    if cotangents:
+        with trial.circumstance("called a second time before its backward pass"):
+            _is_shared_safely(trial, instance, cotangents, first)
+    if not (case.spec.declared.random or case.spec.self_referential):
+        # What a whole class or module remembers, a new instance would remember too.
+        trial.case = other = another_batch(case)
+        _prepare(instance, other)
+        with trial.circumstance("after calls on other values"):
+            run_and_compare(trial, instance, modes.eager(instance), evaluate_derived(other))
+
+
+def _without_something(case: Case, pinned: Container[str]) -> Iterator[Case]:
+    spec = case.spec
+    given = dict.fromkeys(case.slots[key].argument for key in case.inputs)
+    for name in given:
+        is_optional = name not in case.rules if name == "mask" else spec.is_optional(name)
+        if is_optional and name not in pinned:
+            slots = {key: slot for key, slot in case.slots.items() if slot.argument != name}
+            values = {key: case.values[key] for key in slots}
+            without = case.replace(slots=slots, values=values, note=f"without `{name}`")
+            if name not in case.rules or _is_defined(without):
+                yield without
+    for name in case.call_options:
+        parameter = spec.call_options[name]
+        if parameter and parameter.default is not parameter.empty and name not in pinned:
+            rules = {key: rule for key, rule in case.rules.items() if key != name}
+            yield case.replace(rules=rules, note=f"without `{name}`")
+
+
+def _is_defined(case: Case) -> bool:
+    """A reference need not cope with the lack of a tensor that its rule always gives."""
+    try:
+        evaluate_derived(case)
+    except (Unsuitable, TypeError, AttributeError):
+        return False
+    return True
+
+
+def _with_something_else(case: Case, pinned: Container[str]) -> Iterator[Case]:
+    yield another_batch(case).replace(note="with other values")
+    if case.keys("weight"):
+        yield case.mapped(lambda weight: weight / 2, "weight").replace(note="with other weights")
+    if case.spec.kind == "layer" and "training" not in case.rules:
+        yield case.replace(training=not case.training, note=f"with training={not case.training}")
+    if free := {axis for axis in free_axes(case) if axis[0] not in pinned}:
+        larger = derived(case, {axis: 2 * size_of(case, axis) for axis in free}, "on other sizes")
+        if has_the_same_weights(case, larger):
+            yield larger
+
+
+def _prepare(instance: Instance, case: Case) -> None:
+    """Gives `instance` the case's weights, and the same seeds every time."""
+    instance.case = case
+    instance.restore_state()
+    instance.load()
+    if case.spec.declared.random:
+        instance.options["seed"] = keras.random.SeedGenerator(case.seed)
+
+
+def _call(instance: Instance, case: Case, cotangents: list[Array] | None = None) -> Observed:
+    _prepare(instance, case)
+    # A copy, or a target that reuses its buffer would change the earlier result to match.
+    return copy.deepcopy(modes.eager(instance)(case.inputs, cotangents))
+
+
+def _is_shared_safely(
+    trial: Trial, instance: Instance, cotangents: list[Array], first: Observed
+) -> None:
+    """A layer that a model uses twice must not keep one call's values for the other's gradient."""
+    case = instance.case
+    if any(not np.array_equal(value, case.values[key]) for key, value in first.state.items()):
+        return
+    _prepare(instance, case)
+    tensors = instance.tensors()
+    sources = {key: tensors[key] for key in case.keys("float")} | instance.trainable()
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        outputs, _ = instance.apply(tensors, training=case.training)
+        total = weighted_sum(outputs, [tf.constant(each) for each in cotangents])
+        instance.apply(instance.tensors(another_batch(case).inputs), training=case.training)
+    for key, gradient in gradients_of(tape, total, sources).items():
+        _close(trial, f"The gradient for {key}", gradient.numpy(), first.gradients[key])
+
+
+def _require_same(trial: Trial, found: Observed, due: Observed) -> None:
+    for output, wanted in zip(found.outputs, due.outputs, strict=True):
+        _close(trial, "The output", output, wanted)
+    masks = zip(found.masks, due.masks, strict=True)
+    trial.require(all(np.array_equal(*pair) for pair in masks), "The mask differs.")  # type: ignore[arg-type]
+    for key, wanted in due.state.items():
+        _close(trial, f"After the call, {key}", found.state[key], wanted)
+    for key, wanted in due.gradients.items():
+        _close(trial, f"The gradient for {key}", found.gradients[key], wanted)
+
+
+def _close(trial: Trial, what: str, found: Array, due: Array) -> None:
+    """Not bit for bit, since a device may add in any order. Masked outputs may be anything."""
+    due = due.astype(float)
+    finite = np.isfinite(due)
+    tolerance = FLOAT32.gradient_roundings * FLOAT32.roundoff * max(largest(due[finite]), 1.0)
+    trial.close(what, found, due, tolerance, where=finite)
