@@ -40,7 +40,7 @@ class DropsInEightExamples(ll.Dropout):
         return tf.concat([super().call(inputs, training=training)[:8], kept[8:]], 0)
 
 
-@caught_by("sizes", "Jitter", saying="The noise is not the declared one: the mean square")
+@caught_by("sizes", "Jitter", saying="The noise is not the declared one")
 class QuietAfterEightExamples(plain.Jitter):
     def noise(self, x):
         return tf.concat([super().noise(x)[:8], 0 * x[8:]], 0)
