@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -18,8 +20,10 @@ def own_results_kept() -> Iterator[None]:
     is not told which model that was, and Keras keeps no list of layers, so Python's is searched.
     """
     classes = set(_subclasses(keras.Layer))
-    found = (each for each in gc.get_objects() if type(each) in classes)
+    objects = gc.get_objects()
+    found = itertools.compress(objects, map(classes.__contains__, map(type, objects)))
     layers = [each for each in found if "supports_jit" in vars(each)]  # Its `__init__` has run.
+    del objects, found
     tensors = [
         {name: x for name, x in vars(layer).items() if issubclass(type(x), tf.Tensor)}
         for layer in layers
@@ -30,7 +34,7 @@ def own_results_kept() -> Iterator[None]:
         vars(layer).update(own)
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _subclasses(subclass)

@@ -5,6 +5,7 @@ itself is not. So the head stores the backbone, which is shared, and the path fr
 """
 
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -49,12 +50,25 @@ def tied_embedding(stored: Any, path: list[str | int]) -> Any:
             "`model.save` and `load_model`. To copy only the head, put the layer to tie it to in "
             "its config: `CrossEntropyHead.from_config(config | {'embedding': layer})`."
         )
+    is_copy = not (path or _private.is_deserialized(stored))
     layer = keras.saving.deserialize_keras_object(stored)
+    if is_copy:
+        layer.load_own_variables = functools.partial(_load_unless_untied, layer)
     try:
         return _at(layer, path)
     except (AttributeError, IndexError):  # It is made in `build`, which Keras leaves for last.
         layer.build_from_config(stored.get("build_config"))
         return _at(layer, path)
+
+
+def _load_unless_untied(embedding: Any, store: Any) -> None:
+    """A file has an embedding's weights once, so they are missing for a second copy of it."""
+    if not store.keys():
+        raise ValueError(
+            "This file does not say which of its layers holds the head's `embedding`. Create the "
+            "model in code, call `model.load_weights` on this file, and save the model again."
+        )
+    type(embedding).load_own_variables(embedding, store)
 
 
 def _owner(model: Any, head: Any, kind: type) -> tuple[Any, list[str | int]]:

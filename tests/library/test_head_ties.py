@@ -9,6 +9,7 @@ import pytest
 from keras import layers
 
 import layers_lib as ll
+from layers_lib import _private
 
 
 @pytest.fixture
@@ -188,6 +189,23 @@ def test_saving_is_refused_where_loading_would_untie(reloaded):
     model(TOKENS)
     with pytest.raises(ValueError, match=r"no longer be tied.*Create the head in the constructor"):
         reloaded(model)
+
+
+def test_file_without_the_way_to_the_embedding_says_how_to_get_its_weights(tmp_path, monkeypatch):
+    model, fresh = tied(as_graph), tied(as_graph)
+    monkeypatch.setattr(_private, "model_being_saved", lambda: None)
+    model.save(tmp_path / "model.keras")
+    with pytest.raises(ValueError, match=r"call `model.load_weights` on this file"):
+        keras.saving.load_model(tmp_path / "model.keras")
+    fresh.load_weights(tmp_path / "model.keras")
+    assert_same_and_tied(fresh, model)
+
+
+def test_a_wrapper_around_both_is_cloned_tied():
+    embedding = layers.Embedding(7, 4)
+    stack = ll.RecomputeStack([embedding, ll.CrossEntropyHead(7, embedding=embedding)])
+    model = keras.Sequential([keras.Input((5,), dtype="int32"), stack])
+    assert keras.models.clone_model(model).count_params() == 28
 
 
 def test_legacy_file_is_refused(tmp_path):
