@@ -22,7 +22,7 @@ def ragged(trial: Trial) -> None:
     rules: dict[str, Any] = {name: None for name in spec.tensors if spec.is_optional(name)}
     rules |= {MASK_KIND: "padding"} if spec.mask else {}
     runs = [(6, "on ragged inputs", modes.eager), (1, "on ragged inputs in a graph", modes.graph)]
-    if trial.own:  # Most of TensorFlow's ragged ops do not compile, so others' layers need not.
+    if trial.is_library:  # Many of TensorFlow's ragged ops do not compile, so others need not.
         runs.append((1, "on ragged inputs under XLA", modes.xla))
     for count, words, mode in runs:
         with trial.circumstance(words):
