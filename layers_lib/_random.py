@@ -10,10 +10,23 @@ import tensorflow as tf
 
 from layers_lib import _arguments, _tensors
 
+# Any two odd numbers with no pattern in their bits: the fractions of sqrt(2) and sqrt(3).
+_SPREADERS = np.array([0x6A09E667F3BCC909, 0xBB67AE8584CAA73B], np.uint64).view(np.int64)
+
 
 def next_seed(generator: keras.random.SeedGenerator) -> Any:
     """Advances `generator` and returns a `[2]` seed that differs between replicas."""
-    return for_this_replica(tf.cast(generator.next(), tf.int32))
+    return for_this_replica(_narrowed(generator.next()))
+
+
+def _narrowed(pair: Any) -> Any:
+    """Hashes an int64 pair into an int32 one, since XLA reads only 32 bits of each word.
+
+    A pair that fits in int32 stays as it is.
+    """
+    upper = tf.bitwise.right_shift(pair + 2**31, 32)
+    spread = tf.reduce_sum(upper * _SPREADERS)
+    return tf.cast(pair + tf.bitwise.right_shift(spread, np.int64([0, 32])), tf.int32)
 
 
 def for_this_replica(seed: Any) -> Any:
@@ -39,7 +52,7 @@ def stateless_seed(seed: Any) -> Any:
             f"tensor of shape [] or [2]. Received: seed={seed!r}"
         )
     pair = tf.cast(pair, tf.int64)
-    return for_this_replica(pair if pair.shape.rank else tf.stack([pair, 0]))
+    return for_this_replica(_narrowed(pair if pair.shape.rank else tf.stack([pair, 0])))
 
 
 def open_uniform(shape: Sequence[Any], seed: Any, dtype: tf.DType) -> Any:

@@ -36,7 +36,8 @@ def sample_categorical(
             all the classes sorted.
         seed: A `keras.random.SeedGenerator`, which gives new samples at each call, or a whole
             number or an integer tensor of shape `[]` or `[2]`, which always give the same ones.
-            `None` means Keras's global generator. Replicas draw different samples.
+            All 64 bits of a seed count. `None` means Keras's global generator. Replicas draw
+            different samples.
 
     Returns:
         `Int[batch *positions]`. The classes drawn, in int32.
