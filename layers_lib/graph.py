@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from layers_lib import _arguments, _private, _tensors
+from layers_lib._private import determinism
 from layers_lib._wrapping import first_mask
 from layers_lib.convolution._affine import Affine
 from layers_lib.convolution._window import checked_mask
@@ -151,8 +152,9 @@ def _step(support: Any, x: Any) -> Any:
         return support @ x
     # Sparse kernels sum in the dtype of their inputs, which 16 bits are too few for.
     wide = _tensors.wide_dtype(x.dtype)
-    one_matrix = support.shape.rank == 2 and not _private.in_xla_context()
-    walk = _by_sparse_product if one_matrix else _by_edges
+    # XLA has no sparse product, and a GPU's refuses op determinism.
+    by_edges = support.shape.rank == 3 or _private.in_xla_context() or determinism.is_required()
+    walk = _by_edges if by_edges else _by_sparse_product
     y = walk(tf.cast(support, wide), tf.cast(x, wide))
     return tf.cast(tf.ensure_shape(y, x.shape), x.dtype)
 
@@ -165,7 +167,7 @@ def _by_sparse_product(support: Any, x: Any) -> Any:
 
 
 def _by_edges(support: Any, x: Any) -> Any:
-    """Holds a message for each edge, which the sparse product does not, but XLA can compile it."""
+    """Holds a message for each edge, which the sparse product does not, but runs anywhere."""
     batch, nodes, depth = tf.unstack(tf.shape(x, tf.int64))
     *graph, receivers, senders = tf.unstack(support.indices, support.shape.rank, axis=1)
     first_node = (graph[0] if graph else tf.range(batch)[:, None]) * nodes

@@ -5,7 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 import layers_lib as ll
-from layers_lib._private import get_mask
+from layers_lib._private import determinism, get_mask
 
 
 def normal(*shape, seed=0):
@@ -34,6 +34,29 @@ def test_sparse_supports_give_the_dense_values_and_gradients(batch, jit_compile)
     traced = run if jit_compile is None else tf.function(run, jit_compile=jit_compile)
     for found, due in zip(traced(x, sparse.values, True), expected, strict=True):
         np.testing.assert_allclose(tf.convert_to_tensor(found), due, rtol=1e-4, atol=1e-4)
+
+
+def test_op_determinism_gets_no_op_whose_gpu_kernel_refuses_it(request):
+    layer, x, dense = ll.DiffusionConv(2), tf.constant(normal(3, 5, 4)), support()
+
+    def run(x, support):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.sin(layer([x, support]))
+        return y, *tape.gradient(y, [x, *layer.weights])
+
+    def traced():
+        concrete = tf.function(run, autograph=False).get_concrete_function(x, sparse)
+        return concrete, {op.type for op in concrete.graph.get_operations()}
+
+    expected, sparse = run(x, tf.constant(dense)), tf.sparse.from_dense(dense)
+    assert "SparseTensorDenseMatMul" in traced()[1]
+    request.addfinalizer(determinism.config.disable_op_determinism)
+    tf.config.experimental.enable_op_determinism()
+    concrete, ops = traced()
+    assert not any("Sparse" in op for op in ops)
+    for found, due in zip(concrete(x, sparse), expected, strict=True):
+        np.testing.assert_allclose(found, due, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
