@@ -32,14 +32,17 @@ def read(path: Path, size: int) -> Array:
     try:
         with Image.open(path) as stored:
             stored.draft(None, (4 * size, 4 * size))  # A large JPEG decodes far faster.
+            is_deep_colour = stored.format == "PNG" and stored.tile[0][3] == "RGB;16B"
             stored.load()
             image = stored.copy()
             # Pillow writes the other tags back after turning, and fails on a mistyped one.
             image.info = {k: v for k, v in stored.info.items() if k == "transparency"}
+            if is_deep_colour and image.info:  # Pillow cuts the pixels to 8 bits, but not this.
+                image.info["transparency"] = tuple(v >> 8 for v in image.info["transparency"])
             image.getexif()[_ORIENTATION] = stored.getexif().get(_ORIENTATION, 1)
             image = ImageOps.exif_transpose(image)
             if image.mode.startswith("I") or image.mode == "F":
-                image = Image.fromarray(_to_bytes(np.asarray(image)))  # Pillow would clip them.
+                image = _deep_grey_in_bytes(image, stored.format)
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -47,13 +50,16 @@ def read(path: Path, size: int) -> Array:
     return np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS))
 
 
-def _to_bytes(pixels: Array) -> Array:
+def _deep_grey_in_bytes(image: Any, file_format: str | None) -> Any:
+    """Scales the values, which Pillow would clip. It has stretched a PGM's to 16 bits."""
+    pixels = np.asarray(image)
     top = 1 if pixels.dtype.kind == "f" else 65535
-    if pixels.dtype == np.int32 and 0 < pixels.max() < 256:
+    if file_format == "TIFF" and pixels.dtype == np.int32 and 0 < pixels.max() < 256:
         raise ValueError("its 32-bit values could be of 8 bits or of 16")
     if not ((pixels >= 0) & (pixels <= top)).all():
         raise ValueError(f"its values are not all from 0 to {top}")
-    return np.round(pixels * (255 / top)).astype(np.uint8)
+    alpha = 255 * (pixels != image.info.get("transparency", -1))
+    return _picture(np.stack([np.round(pixels * (255 / top)), alpha], -1).astype(np.uint8))
 
 
 def _picture(pixels: Array) -> Any:
