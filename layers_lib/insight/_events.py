@@ -1,5 +1,6 @@
 """Writes gradients as TensorBoard's histograms and scalars."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 _BUCKETS = 30
+_GLOBAL_NORM = "global_gradient_norm"
 
 
 class GradientWriter:
@@ -32,6 +34,15 @@ class GradientWriter:
             with tf.init_scope():
                 self._file = tf.summary.create_file_writer(self._directory)
 
+    def last_step(self) -> int:
+        """The highest step at which the directory has gradients, or -1."""
+        from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+
+        names = [name for name in tf.io.gfile.listdir(self._directory) if "tfevents" in name]
+        files = (RawEventFileLoader(os.path.join(self._directory, name)) for name in names)
+        ours = (each for file in files for each in file.Load() if _GLOBAL_NORM.encode() in each)
+        return max((tf.compat.v1.Event.FromString(each).step for each in ours), default=-1)
+
     def write(self, gradients: Mapping[str, Any], step: Any) -> None:
         """Writes dense gradients, in eager mode or in a graph."""
         self.open()
@@ -42,7 +53,7 @@ class GradientWriter:
                 squares += square
                 tf.summary.write(f"gradients/{name}", buckets, step, self._histogram)
                 self._write_root(f"gradient_norm/{name}", square, step)
-            self._write_root("global_gradient_norm", squares, step)
+            self._write_root(_GLOBAL_NORM, squares, step)
         self._file.flush()
 
     def _write_root(self, tag: str, square: Any, step: Any) -> None:

@@ -27,9 +27,13 @@ class GradientMonitor(keras.callbacks.Callback):
     infinite gradients for which the optimizer skips it. The step is traced anew, so call `compile`
     again after freezing a layer, as Keras asks.
 
+    `fit` never writes a step twice. If `log_dir` already reaches that step, as after an earlier
+    `fit` or a return to a checkpoint, the numbering moves on past what is there.
+
     It changes no training result, and leaves the model as it found it, even after an error. It
     holds one copy of the gradients on each device. It needs the extra `tensorboard`, and without
-    it the constructor raises `ImportError`. A `fit` takes one monitor.
+    it the constructor raises `ImportError`. A `fit` takes one monitor. Of several workers, only the
+    chief writes.
 
     Args:
         log_dir: The directory for the event files.
@@ -59,7 +63,8 @@ class GradientMonitor(keras.callbacks.Callback):
         self.update_freq = _frequency.checked(update_freq)
         self._writer = GradientWriter(self.log_dir)
         self._capture: Capture | None = None
-        self._epoch = self._steps = 0
+        self._epoch = self._steps = self._shift = 0
+        self._last_written = -1
 
     def log(self, gradients: Sequence[Any], variables: Sequence[Any], step: Any) -> None:
         """Writes the gradients of a custom loop's `step`. The class's docstring has the details."""
@@ -75,10 +80,13 @@ class GradientMonitor(keras.callbacks.Callback):
                 "`log` outside it."
             )
         named = zip(_names(variables), gradients, strict=True)
-        self._writer.write({name: _summed(g) for name, g in named if g is not None}, step)
+        summed = {name: _summed(g) for name, g in named if g is not None}
+        if tf.distribute.get_strategy().extended.should_save_summary:
+            self._writer.write(summed, step)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._writer.open()  # A bad directory fails before any training.
+        self._last_written, self._shift = self._writer.last_step(), 0
         # Another `fit` reuses the trace, unless the model was compiled again.
         if self._capture is None or self._capture.stock_function is not self.model.train_function:
             self._capture = Capture(self.model)
@@ -119,7 +127,16 @@ class GradientMonitor(keras.callbacks.Callback):
                 "`GradientMonitor` saw no gradients, since this model's `train_step` gives none to "
                 "`model.optimizer`. Call the monitor's `log` with them instead."
             )
-        self.log(gradients, variables, step)
+        if self.model.distribute_strategy.extended.should_save_summary:
+            self.log(gradients, variables, self._unused(step))
+
+    def _unused(self, step: int) -> int:
+        """Shifts `step`, and the rest of this `fit`, by whole periods past those written."""
+        period = self.update_freq if isinstance(self.update_freq, int) else 1
+        if (overlap := self._last_written - step - self._shift) >= 0:
+            self._shift += (overlap // period + 1) * period
+        self._last_written = step + self._shift
+        return self._last_written
 
 
 def _names(variables: Sequence[Any]) -> list[str]:

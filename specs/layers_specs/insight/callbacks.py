@@ -31,9 +31,13 @@ class GradientMonitor:
     infinite gradients for which the optimizer skips it. The step is traced anew, so call `compile`
     again after freezing a layer, as Keras asks.
 
+    `fit` never writes a step twice. If `log_dir` already reaches that step, as after an earlier
+    `fit` or a return to a checkpoint, the numbering moves on past what is there.
+
     It changes no training result, and leaves the model as it found it, even after an error. It
     holds one copy of the gradients on each device. It needs the extra `tensorboard`, and without
-    it the constructor raises `ImportError`. A `fit` takes one monitor.
+    it the constructor raises `ImportError`. A `fit` takes one monitor. Of several workers, only the
+    chief writes.
 
     Args:
         log_dir: The directory for the event files.

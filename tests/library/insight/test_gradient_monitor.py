@@ -25,6 +25,7 @@ def events(directory):
         plugin = reader.SummaryMetadata(tag).plugin_data.plugin_name
         assert plugin == ("histograms" if tag.startswith("gradients/") else "scalars")
         found[tag] = {event.step: make_ndarray(event.tensor_proto) for event in reader.Tensors(tag)}
+        assert len(found[tag]) == len(reader.Tensors(tag)), "A step was written twice."
     return dict(found)
 
 
@@ -173,6 +174,57 @@ def test_steps_go_on_over_fits_and_compiles(tmp_path):
     model.compile(model.optimizer, "mae")
     fit_on_two(model, monitor)
     assert events(tmp_path)["global_gradient_norm"] == {1: 8, 3: 2, 4: 2}
+
+
+@pytest.mark.parametrize(
+    ("update_freq", "second_fit", "steps"),
+    [
+        ("epoch", {"epochs": 2}, [0, 1, 2, 3]),
+        ("epoch", {"epochs": 3, "initial_epoch": 1}, [0, 1, 2, 3]),
+        ("epoch", {"epochs": 6, "initial_epoch": 5}, [0, 1, 5]),
+        (2, {"epochs": 2}, [2, 4, 6, 8, 10, 12]),
+    ],
+)
+@pytest.mark.parametrize("is_new", [False, True], ids=["one monitor", "a new monitor"])
+def test_a_later_fit_goes_on_after_the_steps_written(
+    tmp_path, update_freq, second_fit, steps, is_new
+):
+    model = one_weight(run_eagerly=True)
+    first, other = (ll.GradientMonitor(tmp_path, update_freq=update_freq) for _ in range(2))
+    fit_on_two(model, first, count=3, batch_size=1, epochs=2)
+    model.optimizer.iterations.assign(2)  # As an earlier checkpoint would.
+    fit_on_two(model, other if is_new else first, count=3, batch_size=1, **second_fit)
+    assert sorted(events(tmp_path)["global_gradient_norm"]) == steps
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "at_once", "steps"),
+    [
+        (lambda: keras.optimizers.SGD(gradient_accumulation_steps=4), 1, range(1, 13)),
+        (
+            lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 1e38),
+            1,
+            range(1, 13),
+        ),
+        (keras.optimizers.SGD, 6, [6, 12, 13, 19]),
+    ],
+    ids=["accumulation", "skipped steps", "a short execution"],
+)
+def test_no_step_repeats_where_the_optimizer_counts_fewer(tmp_path, optimizer, at_once, steps):
+    model = one_weight(optimizer(), steps_per_execution=at_once)
+    monitor = ll.GradientMonitor(tmp_path, update_freq=1)
+    data = tf.data.Dataset.from_tensors(([[2.0]], [[0.0]])).repeat(3).filter(lambda *_: True)
+    for _ in range(2):
+        model.fit(data, epochs=2, callbacks=[monitor], verbose=0, shuffle=False)
+    assert sorted(events(tmp_path)["global_gradient_norm"]) == list(steps)
+
+
+def test_only_the_chief_writes(tmp_path, monkeypatch):
+    monkeypatch.setattr(type(tf.distribute.get_strategy().extended), "should_save_summary", False)
+    model, monitor = one_weight(run_eagerly=True), ll.GradientMonitor(tmp_path)
+    fit_on_two(model, monitor)
+    monitor.log([[[1.0]]], model.trainable_variables, 1)
+    assert events(tmp_path) == {}
 
 
 @pytest.mark.parametrize("hook", [None, "on_train_batch_end", "on_epoch_end"])
