@@ -1,13 +1,17 @@
-"""Hand-derived gradients that leave higher orders right."""
+"""Hand-derived gradients that leave higher orders and forward mode right."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from layers_lib import _private
+from layers_lib._private import forward_mode
 
 Backward = Callable[[Any], Sequence[Any]]
+
+forward_mode.add_missing_rules()
 
 
 def with_derived_gradient(
@@ -24,7 +28,10 @@ def with_derived_gradient(
         *inputs: Float tensors: all that the result should be differentiable in.
     """
     # Forward mode differentiates a custom gradient with tapes disabled, so it gets `plain` too.
-    if not _private.is_recorded(inputs) or _private.has_tangent(inputs):
+    for_tangents = functools.partial(_for_tangents, plain)
+    if _private.has_tangent(inputs):
+        return for_tangents(*inputs)
+    if not _private.is_recorded(inputs):
         return plain(*inputs)
 
     @tf.custom_gradient
@@ -41,7 +48,7 @@ def with_derived_gradient(
         def backward(d_output: Any) -> Sequence[Any]:
             d_output = tf.convert_to_tensor(d_output)
             if _private.has_tangent([d_output]):
-                return _first_order(plain, d_output, *inputs)
+                return _first_order(for_tangents, d_output, *inputs)
             # Copies belong to the backward graph: all that a second-order graph can reach.
             return derived_backward(d_output, *map(tf.identity, inputs))
 
@@ -61,8 +68,41 @@ def _first_order(plain: Callable[..., Any], d_output: Any, *inputs: Any) -> Sequ
 def _second_order(
     plain: Callable[..., Any], sources: Sequence[Any], cotangents: Sequence[Any]
 ) -> Sequence[Any]:
+    if _private.has_tangent(cotangents):
+        plain = functools.partial(_for_tangents, plain)
     copies = [tf.identity(x) for x in sources]
-    with tf.GradientTape() as tape:
-        tape.watch(copies)
-        gradients = _first_order(plain, *copies)
-    return tape.gradient(gradients, copies, list(cotangents), unconnected_gradients="zero")
+    # An accumulator comes here as it differentiates a traced function.
+    with forward_mode.tapes_enabled():
+        with tf.GradientTape() as tape:
+            tape.watch(copies)
+            gradients = _first_order(plain, *copies)
+        return tape.gradient(gradients, copies, list(cotangents), unconnected_gradients="zero")
+
+
+def _for_tangents(plain: Callable[..., Any], *inputs: Any) -> Any:
+    """Returns `plain(*inputs)`, hiding any loop of a graph: forward mode cannot pass through it."""
+    if not tf.executing_eagerly():
+        specs = (tf.TensorSpec(x.shape, x.dtype) for x in inputs)
+        graph = tf.function(plain, autograph=False).get_concrete_function(*specs).graph
+        if any(op.type.endswith("While") for op in graph.get_operations()):
+            return _as_one_op(lambda *copies: [plain(*copies)], *inputs)[0]
+    return plain(*inputs)
+
+
+def _as_one_op(function: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
+    """Calls `function` as one op whose gradient is such an op too, and so on to any order."""
+    with _private.stop_recording():
+        outputs = [tf.identity(tf.convert_to_tensor(y)) for y in function(*inputs)]
+
+    def pulled_back(*arguments: Any) -> Sequence[Any]:
+        copies = [tf.identity(x) for x in arguments[: len(inputs)]]
+        cotangents = list(arguments[len(inputs) :])
+        return tf.gradients(function(*copies), copies, cotangents, unconnected_gradients="zero")
+
+    def backward(*cotangents: Any) -> Sequence[Any]:
+        pairs = zip(cotangents, outputs, strict=True)
+        dense = (tf.zeros_like(y) if d is None else tf.convert_to_tensor(d) for d, y in pairs)
+        return _as_one_op(pulled_back, *inputs, *dense)
+
+    forward_mode.record_op(outputs, inputs, backward)
+    return outputs
