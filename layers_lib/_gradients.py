@@ -28,9 +28,9 @@ def with_derived_gradient(
         *inputs: Float tensors: all that the result should be differentiable in.
     """
     # Forward mode differentiates a custom gradient with tapes disabled, so it gets `plain` too.
-    for_tangents = functools.partial(_for_tangents, plain)
+    in_forward_mode = functools.partial(for_tangents, plain)
     if _private.has_tangent(inputs):
-        return for_tangents(*inputs)
+        return in_forward_mode(*inputs)
     if not _private.is_recorded(inputs):
         return plain(*inputs)
 
@@ -48,7 +48,7 @@ def with_derived_gradient(
         def backward(d_output: Any) -> Sequence[Any]:
             d_output = tf.convert_to_tensor(d_output)
             if _private.has_tangent([d_output]):
-                return _first_order(for_tangents, d_output, *inputs)
+                return _first_order(in_forward_mode, d_output, *inputs)
             # Copies belong to the backward graph: all that a second-order graph can reach.
             return derived_backward(d_output, *map(tf.identity, inputs))
 
@@ -69,7 +69,7 @@ def _second_order(
     plain: Callable[..., Any], sources: Sequence[Any], cotangents: Sequence[Any]
 ) -> Sequence[Any]:
     if _private.has_tangent(cotangents):
-        plain = functools.partial(_for_tangents, plain)
+        plain = functools.partial(for_tangents, plain)
     copies = [tf.identity(x) for x in sources]
     # An accumulator comes here as it differentiates a traced function.
     with forward_mode.tapes_enabled():
@@ -79,7 +79,7 @@ def _second_order(
         return tape.gradient(gradients, copies, list(cotangents), unconnected_gradients="zero")
 
 
-def _for_tangents(plain: Callable[..., Any], *inputs: Any) -> Any:
+def for_tangents(plain: Callable[..., Any], *inputs: Any) -> Any:
     """Returns `plain(*inputs)`, hiding any loop of a graph: forward mode cannot pass through it."""
     if not tf.executing_eagerly():
         specs = (tf.TensorSpec(x.shape, x.dtype) for x in inputs)

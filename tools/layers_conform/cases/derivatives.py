@@ -31,6 +31,23 @@ def derivative(along: Callable[[float], float], step: float, roundoff: float) ->
     return Estimate((4 * fine - coarse) / 3, abs(fine - coarse) + abs(kink) + rounding)
 
 
+def mixed_derivative(
+    slope_at: Callable[[float, float], float], step: float, roundoff: float
+) -> Estimate:
+    """Differentiates `slope_at(distance, inner step)`, itself a central difference, at 0.
+
+    The inner step shrinks with the outer one. Were it fixed, its own error would go unseen, and it
+    would smear a nearby kink into a straight ramp, which looks like a large, certain curvature.
+    """
+
+    def along(distance: float) -> float:
+        if distance:
+            return slope_at(distance, abs(distance))
+        return (4 * slope_at(0.0, step / 2) - slope_at(0.0, step)) / 3
+
+    return derivative(along, step, 2 * roundoff / step)
+
+
 def moved(case: Case, direction: Direction, distance: float) -> Case:
     return case.with_values(
         {key: np.asarray(case.values[key] + distance * way) for key, way in direction.items()}

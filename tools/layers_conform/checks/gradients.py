@@ -9,7 +9,8 @@ from layers_conform.cases import derivatives
 from layers_conform.cases.case import Case
 from layers_conform.cases.precision import FLOAT32, largest, sensitivity
 from layers_conform.cases.reference import evaluate_checked
-from layers_conform.checks.agreement import agree, random_cotangents
+from layers_conform.checks.agreement import random_cotangents, run_and_compare
+from layers_conform.checks.frozen import frozen_gradients
 from layers_conform.running import modes
 from layers_conform.running.instance import (
     Instance,
@@ -22,13 +23,21 @@ from layers_conform.running.noise import recover_noise
 from layers_conform.trial import Trial
 from layers_specs import Array
 
+_CASES_FROZEN_EARLY = 4
 _STEP = 3e-5
 _RELATIVE_TOLERANCE = 1e-3
 _COTANGENT = "the incoming gradient"
 
 
 def first_order(trial: Trial) -> None:
-    trial.for_cases(16 if trial.thorough else 8, lambda case: agree(trial, case, gradients=True))
+    def body(case: Case) -> None:
+        trial.case = case = FLOAT32.rounded(case)
+        expected = evaluate_checked(case)
+        instance = Instance(trial.target, case).build().load()
+        run_and_compare(trial, instance, modes.eager(instance), expected, gradients=True)
+        frozen_gradients(trial, instance, from_the_start=trial.cases < _CASES_FROZEN_EARLY)
+
+    trial.for_cases(16 if trial.thorough else 8, body)
 
 
 def second_order(trial: Trial) -> None:
@@ -107,7 +116,7 @@ def _second_order(
     found = whole(differentiate)(instance.tensors())
 
     def curvature(around: Case, key: str) -> derivatives.Estimate:
-        def penalty(distance: float) -> float:
+        def penalty(distance: float, step: float) -> float:
             if key == _COTANGENT:
                 at, weights = (
                     around,
@@ -115,31 +124,32 @@ def _second_order(
                 )
             else:
                 at, weights = derivatives.moved(around, {key: outer[key]}, distance), cotangents
-            return derivatives.total_slope(at, noise, weights, inner, _STEP)
+            return derivatives.total_slope(at, noise, weights, inner, step)
 
-        return derivatives.derivative(penalty, _STEP, case.spec.reference_roundoff / _STEP)
+        return derivatives.mixed_derivative(penalty, _STEP, case.spec.reference_roundoff)
 
     wanted = {key: curvature(case, key) for key in (*keys, _COTANGENT)}
     smooth = {k: e for k, e in wanted.items() if e.uncertainty <= 1e-2 * max(abs(e.value), 1.0)}
     scale = max([abs(estimate.value) for estimate in smooth.values()] + [*map(largest, cotangents)])
 
-    def compare(key: str, slope: Any) -> None:
+    def compare(sources: list[str], slope: Any) -> None:
+        def total(around: Case) -> float:
+            return sum(curvature(around, key).value for key in sources)
+
         trial.close(
-            f"The second-order gradient for {key}, along a random direction,",
+            f"The second-order gradient for {' and '.join(sources)}, along a random direction,",
             slope,
-            smooth[key].value,
-            _RELATIVE_TOLERANCE * scale + 4 * smooth[key].uncertainty,
-            conditioning=lambda: (
-                2 * sensitivity(case, FLOAT32.roundoff, lambda c: curvature(c, key).value)
-            ),
+            sum(smooth[key].value for key in sources),
+            _RELATIVE_TOLERANCE * scale + 4 * sum(smooth[key].uncertainty for key in sources),
+            conditioning=lambda: 2 * sensitivity(case, FLOAT32.roundoff, total),
         )
 
     for key in smooth:
-        compare(key, np.sum(to_numpy(found[key]) * outer.get(key, 1.0)))
+        compare([key], np.sum(to_numpy(found[key]) * outer.get(key, 1.0)))
     for key in smooth if forward_mode else ():
         try:
             slope = to_numpy(pushed_forward(key))
         except Exception:  # A target may refuse forward mode, but not get it wrong.
             continue
         with trial.circumstance("in forward mode"):
-            compare(key, slope)
+            compare([key], slope)

@@ -18,14 +18,19 @@ from layers_conform.cases.reference import (
     evaluate_derived,
 )
 from layers_conform.checks.agreement import agree, compare_outputs
-from layers_conform.errors import Unsuitable
+from layers_conform.checks.spreading import (
+    ENORMOUS,
+    convolves,
+    require_only_rounding,
+    require_still,
+)
+from layers_conform.errors import Unsuitable, Violation
 from layers_conform.running import modes
 from layers_conform.running.instance import Instance, Observed
 from layers_conform.running.noise import recover_noise
 from layers_conform.trial import Trial
 from layers_specs import Array, choice
 
-_ENORMOUS = 1e7
 _PADDING = 3
 
 
@@ -73,7 +78,7 @@ def _disturbed(case: Case, keys: list[str], region: Array, note: str) -> Case:
     for key in keys:
         value = case.values[key]
         if case.slots[key].role == "float":
-            wild = case.rng(f"disturbance {key}").normal(size=value.shape) * _ENORMOUS
+            wild = case.rng(f"disturbance {key}").normal(size=value.shape) * ENORMOUS
         else:  # Ids and labels must stay valid.
             wild = another_batch(case).values[key]
         where = region.reshape(region.shape + (1,) * (value.ndim - region.ndim))
@@ -156,7 +161,7 @@ def _examples_do_not_mix(trial: Trial, case: Case, place: int) -> None:
             else np.zeros(o.shape, bool)
             for o in evaluate_checked(case).outputs
         ]
-    _require_no_influence(trial, case, disturbed, promised)
+    _require_no_influence(trial, case, disturbed, promised, may_spread=True)
 
 
 def _future_is_unseen(trial: Trial, case: Case) -> None:
@@ -172,33 +177,38 @@ def _future_is_unseen(trial: Trial, case: Case) -> None:
     for output in evaluate_checked(case).outputs:
         past.append(np.zeros(output.shape, bool))
         past[-1][:, : now * output.shape[1] // length] = True
-    _require_no_influence(trial, case, disturbed, past)
+    _require_no_influence(trial, case, disturbed, past, may_spread=True)
 
 
 def _require_no_influence(
-    trial: Trial, case: Case, disturbed: Case, promised: list[Array] | None
+    trial: Trial,
+    case: Case,
+    disturbed: Case,
+    promised: list[Array] | None,
+    *,
+    may_spread: bool = False,
 ) -> None:
-    """Outputs must stay put where `promised`, or by default wherever the reference's do."""
+    """Outputs must stay put where `promised`, or by default wherever the reference's do.
+
+    With `may_spread`, a convolution may move them by its rounding of the disturbance.
+    """
     trial.case = disturbed
     instance = Instance(trial.target, case).build().load()
-    run = modes.eager(instance)
-    noise = recover_noise(instance, run, evaluate_checked(case).outputs)
+    noise = recover_noise(instance, modes.eager(instance), evaluate_checked(case).outputs)
     calm, wild = evaluate(case, noise), evaluate(disturbed, noise)
-    observed = []
-    for each in (case, disturbed):
-        instance.restore_state()
-        observed.append(run(each.inputs, None).outputs)
-    for index, (before, after) in enumerate(zip(*observed, strict=True)):
-        still = _unmoved(calm, wild, index)
-        if promised is not None:
-            due = promised[index] & calm.real(index)
-            if not case.spec.self_referential:
-                trial.require(still[due].all(), "The reference itself lets those values through.")
-            still = due
-        if still.any():
-            size = np.max(abs(calm.outputs[index][still].astype(float)), initial=1.0)
-            tolerance = FLOAT32.value_roundings * FLOAT32.roundoff * size
-            trial.close("The output", after, before.astype(float), tolerance, where=still)
+    still = [_unmoved(calm, wild, index) for index in range(len(calm.outputs))]
+    if promised is not None:
+        due = [each & calm.real(index) for index, each in enumerate(promised)]
+        leaks = any((wanted & ~found).any() for wanted, found in zip(due, still, strict=True))
+        if leaks and not case.spec.self_referential:
+            raise Violation("The reference itself lets those values through.")
+        still = due
+    try:
+        require_still(trial, instance, disturbed, still)
+    except Violation:
+        if not (may_spread and convolves(instance)):
+            raise
+        require_only_rounding(trial, instance, disturbed, still, noise)
 
 
 def _unmoved(calm: Expected, wild: Expected, index: int) -> Array:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from layers_conform.cases import derivatives
 from layers_conform.cases.case import Case
 from layers_conform.cases.precision import FLOAT32, FLOAT64, MIXED_BFLOAT16, MIXED_FLOAT16, Policy
+from layers_conform.checks.repetition import Sameness, same_run
 from layers_conform.checks.shapes import free_axes, symbolic_inputs, traced_once
 from layers_conform.errors import Unsuitable
 from layers_conform.running import modes
@@ -44,24 +45,24 @@ def _ones(case: Case, run: Run) -> list[Array]:
     return [np.ones(output.shape) for output in run(case.inputs, None).outputs]
 
 
-def _finite_arrays(trial: Trial, seen: Observed) -> list[Array]:
+def _finite(trial: Trial, seen: Observed) -> Observed:
     arrays = [*seen.outputs, *seen.gradients.values()]
     finite = all(np.isfinite(array.astype(float)).all() for array in arrays)
     trial.require(finite, "In training, an output or a gradient is not finite.")
-    return arrays
+    return seen
 
 
 def _is_fresh(trial: Trial, case: Case, mode: Mode) -> None:
-    run = mode(Instance(trial.target, case).build().load())
+    instance = Instance(trial.target, case).build().load()
+    run = mode(instance)
     ones = _ones(case, run)
-    calls = [_finite_arrays(trial, run(case.inputs, ones)) for _ in range(_CALLS)]
-    distinct = {b"".join(array.tobytes() for array in arrays) for arrays in calls}
-    trial.require(len(distinct) > 1, "Every call draws the same noise.")
+    calls = [_finite(trial, run(case.inputs, ones)) for _ in range(_CALLS)]
+    trial.require(not Sameness(instance, run).throughout(calls), "Every call draws the same noise.")
 
 
 def _fits(trial: Trial, case: Case) -> None:
     instance = Instance(trial.target, case).build().load()
-    _finite_arrays(trial, modes.fit(instance)(case.inputs, _ones(case, modes.eager(instance))))
+    _finite(trial, modes.fit(instance)(case.inputs, _ones(case, modes.eager(instance))))
 
 
 def _keeps_its_dtypes(trial: Trial, case: Case, policy: Policy) -> None:
@@ -71,7 +72,7 @@ def _keeps_its_dtypes(trial: Trial, case: Case, policy: Policy) -> None:
     seen = run(case.inputs, _ones(case, run))
     found = [output.dtype.name for output in seen.outputs]
     trial.require(found == due, f"The outputs are {found} in training, and {due} at inference.")
-    _finite_arrays(trial, seen)
+    _finite(trial, seen)
 
 
 def _gradients_in_fixed_noise(trial: Trial, case: Case) -> None:
@@ -95,8 +96,8 @@ def _gradients_in_fixed_noise(trial: Trial, case: Case) -> None:
 
     try:
         seen = observe(case, cotangents)
-        if not all(map(np.array_equal, seen.outputs, observe(case).outputs)):
-            raise Unsuitable
+        if not same_run(seen, observe(case, cotangents), FLOAT64):
+            raise Unsuitable("Its noise does not repeat from the same state.")
         for key, gradient in seen.gradients.items():
             way = np.asarray(case.rng(f"direction {key}").normal(size=gradient.shape))
             along = functools.partial(objective, key, way)
