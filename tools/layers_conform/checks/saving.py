@@ -3,9 +3,11 @@
 import contextlib
 import inspect
 import io
-import json
+import pickle
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from layers_conform.cases.drawing import MASK_KIND
 from layers_conform.cases.precision import FLOAT32, largest
 from layers_conform.cases.reference import evaluate_checked
 from layers_conform.checks.agreement import compare_outputs, random_cotangents
+from layers_conform.checks.options import custom_objects, from_its_config, keeps_every_option
 from layers_conform.checks.shapes import free_axes, symbolic_inputs
 from layers_conform.errors import CannotRun
 from layers_conform.running import modes
@@ -30,7 +33,13 @@ def saving(trial: Trial) -> None:
     if _takes_a_name(trial):
         trial.for_cases(1, lambda case: _keeps_base_arguments(trial, case))
     with trial.circumstance("after `from_config`"):
-        trial.for_cases(8, lambda case: _config(trial, case))
+        keeps_every_option(trial)
+        trial.for_cases(4, lambda case: _config(trial, case))
+    with trial.circumstance("after pickling"):
+        before = trial.cases
+        trial.for_cases(1, lambda case: _pickled(trial, case), where=lambda case: case.weights)
+        if trial.cases == before:
+            trial.for_cases(1, lambda case: _pickled(trial, case))
     if trial.spec.kind == "layer":
         trial.for_cases(2, lambda case: _keras_files(trial, case), rules=_unmasked(trial))
         with trial.circumstance("in a SavedModel"):
@@ -61,17 +70,6 @@ def _serving(trial: Trial) -> dict[str, Any]:
     return {**_unmasked(trial), "training": False}
 
 
-def _custom_objects(instance: Instance) -> Any:
-    """Registering a class is its author's choice, so the judge does not demand it."""
-    named = instance.target.implementation
-    kind = named if isinstance(named, type) else type(instance.object)
-    return keras.saving.custom_object_scope({kind.__name__: kind})
-
-
-def _serialized(value: Any) -> Any:
-    return json.loads(json.dumps(keras.saving.serialize_keras_object(value)))
-
-
 def _behaviour(instance: Instance) -> Observed:
     case = instance.case
     cotangents = None
@@ -99,7 +97,6 @@ def _takes_a_name(trial: Trial) -> bool:
 def _keeps_base_arguments(trial: Trial, case: Case) -> None:
     """Stored models and logs refer to an object by its name, and a frozen layer stays frozen."""
     given: dict[str, Any] = {"name": "given"}
-    instance = Instance(trial.target, case)
     original = construct(trial.target, case.options | given)
     trial.require(original.name == "given", f"With `name='given'`, its name is {original.name!r}.")
     if isinstance(original, keras.Layer):
@@ -108,8 +105,7 @@ def _keeps_base_arguments(trial: Trial, case: Case) -> None:
             given |= {"dtype": "float64"}
             original = construct(trial.target, case.options | {"name": "given"}, "float64")
         original.trainable = False
-    with _custom_objects(instance):
-        copy = keras.saving.deserialize_keras_object(_serialized(original))
+    copy = from_its_config(trial, original)
     for name, due in given.items():
         found = getattr(copy, name)
         trial.require(
@@ -121,26 +117,38 @@ def _keeps_base_arguments(trial: Trial, case: Case) -> None:
 
 def _config(trial: Trial, case: Case) -> None:
     original, copy = Instance(trial.target, case), Instance(trial.target, case)
-    stored = _serialized(original.object)
-    with _custom_objects(original):
-        copy.object = keras.saving.deserialize_keras_object(stored)
-    # An option may leave no trace in one call, as a regularizer does.
-    for name in (trial.target.arguments.get(option) or option for option in case.options):
-        with contextlib.suppress(AttributeError, TypeError):
-            lost, kept = (_serialized(getattr(each.object, name)) for each in (copy, original))
-            trial.require(_unnamed(lost) == _unnamed(kept), f"`{name}` is {lost}, not {kept}.")
+    copy.object = from_its_config(trial, original.object)
     _require_same(trial, original.build().load(), copy.build().load())
 
 
-def _unnamed(stored: Any) -> Any:
-    """Drops what identifies an object without configuring it, and tells no tuple from a list."""
-    if isinstance(stored, list):
-        return [_unnamed(each) for each in stored]
-    if not isinstance(stored, dict):
-        return stored
-    if stored.get("class_name") == "__tuple__":
-        return _unnamed(stored["config"]["value"])
-    return {k: _unnamed(v) for k, v in stored.items() if k not in ("name", "shared_object_id")}
+def _as_if_trained(instance: Instance) -> None:
+    instance.load()
+    if hasattr(instance.object, "finalize_state"):  # Keras's adapted layers cache their weights.
+        instance.object.finalize_state()
+
+
+def _pickled(trial: Trial, case: Case) -> None:
+    original, copy = Instance(trial.target, case), Instance(trial.target, case)
+    # Outside a model, Keras builds no sublayers for a layer that has no `build` of its own.
+    has_build = getattr(type(original.object), "build", keras.Layer.build) is not keras.Layer.build
+    if has_build:
+        _as_if_trained(original.build())
+    with custom_objects(trial, original.object):
+        if _can_be_imported(trial.target.implementation):
+            copy.object = pickle.loads(pickle.dumps(original.object))
+        else:
+            copy.object = deepcopy(original.object)
+    if has_build:
+        copy.adopt(copy.object)
+        _require_same(trial, original, copy)
+    else:
+        _require_same(trial, original.build().load(), copy.build().load())
+
+
+def _can_be_imported(kind: Any) -> bool:
+    """Pickle finds a class by its name, which one that is made in a function does not have."""
+    module = sys.modules.get(getattr(kind, "__module__", ""))
+    return getattr(module, getattr(kind, "__qualname__", ""), None) is kind
 
 
 class _Masked(keras.Layer):
@@ -171,8 +179,8 @@ def _scratch_folder() -> Iterator[Path]:
 
 def _keras_files(trial: Trial, case: Case) -> None:
     original, model = _model(trial, case)
-    original.load()
-    with _scratch_folder() as folder, _custom_objects(original):
+    _as_if_trained(original)
+    with _scratch_folder() as folder, custom_objects(trial, original.object):
         with trial.circumstance("from a .keras file"):
             model.save(folder / "model.keras")
             loaded = keras.saving.load_model(folder / "model.keras")
