@@ -71,7 +71,10 @@ class KernelWrapper(keras.layers.Layer):
         config = self.layer.get_config() | {"name": self.name}
         plain = type(self.layer).from_config(config)
         plain.build_from_config(self.get_build_config())
-        plain.set_weights(self.layer.get_weights())
+        # Keras 3.15 orders a float8 layer's weights by whether it was built or became so.
+        by_name = (sorted(each.weights, key=lambda w: w.name) for each in (plain, self.layer))
+        for copy, weight in zip(*by_name, strict=True):
+            copy.assign(weight)
         for kernel, value in zip(finding.kernels_of(plain), self._values(False), strict=True):
             kernel.variable.assign(tf.cast(value, kernel.variable.dtype))
         return plain

@@ -26,8 +26,8 @@ def distributed(layer=None):
 @pytest.mark.parametrize(
     ("length", "wrap", "options"),
     [
-        (4, ll.Recompute, {"jit_compile": False, "steps_per_execution": 2}),
-        (None, lambda layer: layer, {"jit_compile": True}),
+        (4, ll.Recompute, {"jit_compile": True}),
+        (None, lambda layer: layer, {"jit_compile": False, "steps_per_execution": 2}),
     ],
 )
 def test_the_first_batch_of_fit_pools_every_step(length, wrap, options):
