@@ -26,7 +26,7 @@ def _narrowed(pair: Any) -> Any:
     """
     upper = tf.bitwise.right_shift(pair + 2**31, 32)
     spread = tf.reduce_sum(upper * _SPREADERS)
-    return tf.cast(pair + tf.bitwise.right_shift(spread, np.int64([0, 32])), tf.int32)
+    return tf.cast(pair + tf.bitwise.right_shift(spread, np.array([0, 32], np.int64)), tf.int32)
 
 
 def for_this_replica(seed: Any) -> Any:

@@ -9,27 +9,30 @@ from layers_conform.running.instance import Instance, Observed, Run
 from layers_specs import Array
 
 _RERUNS = 4
+_OF_VALUES = FLOAT32.value_roundings * FLOAT32.roundoff
 
 
-def alike(first: Sequence[Array], second: Sequence[Array], rounding: float = 0.0) -> bool:
-    """Whether the arrays differ by at most `rounding`, by default a value's, of the largest."""
+def alike(first: Sequence[Array], second: Sequence[Array], rounding: float = _OF_VALUES) -> bool:
+    """Whether the arrays differ by at most `rounding` times the largest float among them."""
     if [a.shape for a in first] != [b.shape for b in second]:
         return False
-    rounding = rounding or FLOAT32.value_roundings * FLOAT32.roundoff
-    floats = [a for a in first if a.dtype.kind == "f"]
-    tolerance = rounding * max((largest(a[np.isfinite(a)]) for a in floats), default=0.0)
-    return all(
-        np.allclose(a, b, 0, tolerance, True) if a.dtype.kind == "f" else np.array_equal(a, b)
-        for a, b in zip(first, second, strict=True)
-    )
+    floats = []
+    for a, b in zip(first, second, strict=True):
+        if a.dtype.kind in "fV":  # NumPy takes bfloat16 for raw bytes.
+            floats.append((a.astype(float), b.astype(float)))
+        elif not np.array_equal(a, b):
+            return False
+    size = max((largest(a[np.isfinite(a)]) for a, _ in floats), default=0.0)
+    return all(np.allclose(a, b, 0, rounding * size, equal_nan=True) for a, b in floats)
 
 
 def same_run(first: Observed, second: Observed, policy: Policy = FLOAT32) -> bool:
     """Whether outputs and gradients differ by no more than rounding explains."""
-    gradients = ([*seen.gradients.values(), *seen.outputs] for seen in (first, second))
-    return alike(first.outputs, second.outputs, policy.value_roundings * policy.roundoff) and alike(
-        *gradients, rounding=policy.gradient_roundings * policy.roundoff
-    )
+    if not alike(first.outputs, second.outputs, policy.value_roundings * policy.roundoff):
+        return False
+    # A gradient that cancels to nothing still rounds at the scale of the outputs.
+    ours, theirs = ([*seen.gradients.values(), *seen.outputs] for seen in (first, second))
+    return alike(ours, theirs, policy.gradient_roundings * policy.roundoff)
 
 
 class Sameness:

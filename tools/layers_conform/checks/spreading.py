@@ -103,7 +103,8 @@ def _in_float64(trial: Trial, case: Case) -> Instance | None:
 
 def _resolves_float64(case: Case, outputs_at: Callable[[Case], list[Array]]) -> bool:
     """Whether outputs follow a nudge that float32 would lose, as they follow a larger one."""
-    way = {k: case.rng(f"nudge {k}").normal(size=v.shape) for k, v in case.pick("float").items()}
+    rng = case.rng("nudge")
+    way = {key: np.asarray(rng.normal(size=v.shape)) for key, v in case.pick("float").items()}
     start, fine, coarse = (
         np.concatenate([o.ravel() for o in outputs_at(derivatives.moved(case, way, size))])
         for size in (0.0, 1e-10, 1e-6)
