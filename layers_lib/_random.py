@@ -24,6 +24,9 @@ def _narrowed(pair: Any) -> Any:
 
     A pair that fits in int32 stays as it is.
     """
+    known = tf.get_static_value(pair)
+    if known is not None and (known == known.astype(np.int32)).all():  # Spares eager mode the ops.
+        return tf.cast(pair, tf.int32)
     upper = tf.bitwise.right_shift(pair + 2**31, 32)
     spread = tf.reduce_sum(upper * _SPREADERS)
     return tf.cast(pair + tf.bitwise.right_shift(spread, np.array([0, 32], np.int64)), tf.int32)

@@ -44,7 +44,8 @@ def test_each_form_of_a_seed_gives_the_same_pair():
 
 @pytest.mark.parametrize("pair", [[0, 0], [7, 3], [-5, 1], [2**31 - 1, -(2**31)]])
 def test_a_seed_that_fits_32_bits_is_used_as_it_is(pair):
-    np.testing.assert_array_equal(_random.stateless_seed(pair), pair)
+    for convert in (_random.stateless_seed, tf.function(_random.stateless_seed, autograph=False)):
+        np.testing.assert_array_equal(convert(tf.constant(pair, tf.int64)), pair)
 
 
 def test_a_wide_seed_is_not_a_later_call_of_another():
