@@ -6,6 +6,7 @@ import plain_layers
 import pytest
 import tensorflow as tf
 import wrong_at_scale as wrong
+import wrong_layers
 
 from layers_conform import Adapter
 from layers_conform.cases.ladder import Ladder
@@ -21,6 +22,8 @@ from layers_conform.session import Request, Session
         (wrong.DropsInEightExamples, "Dropout", "sizes"),
         (wrong.ReusesTheLastMask, "GlobalPool", "history"),
         (wrong.ZeroesTheCallersArray, "LayerNorm", "side_effects"),
+        (wrong_layers.ForgetfulConfig, "LayerNorm", "saving"),
+        (wrong.ForgetsItsSharedAxes, "Dropout", "saving"),
     ],
 )
 def test_the_quick_profile_catches(target, spec, check):

@@ -69,7 +69,9 @@ class Session:
         by_profile = [
             name
             for name, check in CHECKS.items()
-            if check.quick or (request.profile == "full" and not check.by_name_only)
+            if check.quick
+            or check.quick_part
+            or (request.profile == "full" and not check.by_name_only)
         ]
         self._checks = select("check", request.checks, CHECKS) if request.checks else by_profile
         self._specs = self._select_specs()
@@ -142,7 +144,10 @@ class Session:
             shrink=self._shrink,
             timeout=request.timeout,
         )
-        function, start = CHECKS[check].load(), time.perf_counter()
+        in_part = bool(CHECKS[check].quick_part) and not (trial.thorough or request.checks)
+        if in_part:
+            trial.remark = f"Only its quick part ran. For the rest, add --checks={check}."
+        function, start = CHECKS[check].load(in_part=in_part), time.perf_counter()
         outcome: dict[str, Any]
         try:
             with checking(DEFAULT_DEVICE if CHECKS[check].on_cpu else self._device):

@@ -179,6 +179,11 @@ class CrashesOnAnotherDepth(plain.Center):
         return super().call(inputs, training)
 
 
+class ForgetsItsSharedAxes(ll.Dropout):
+    def get_config(self):
+        return {k: v for k, v in super().get_config().items() if k != "shared_axes"}
+
+
 class Window(keras.Layer):
     """Right: it is meant to average only the first `size` steps."""
 

@@ -18,6 +18,7 @@ class Check:
         applies: Whether it has anything to say about a spec.
         compares: What it must have compared, or else it is skipped.
         quick: Whether the quick profile runs it.
+        quick_part: Where a cheap part of it is, which the quick profile runs in its place.
         by_name_only: Whether it is in no profile.
         on_cpu: Whether it runs on the CPU, whatever the device of the run.
     """
@@ -26,11 +27,12 @@ class Check:
     applies: Callable[[Spec], Any]
     compares: Subject = "facts"
     quick: bool = False
+    quick_part: str = ""
     by_name_only: bool = False
     on_cpu: bool = False
 
-    def load(self) -> Callable[..., None]:
-        module, _, name = self.location.partition(".")
+    def load(self, *, in_part: bool = False) -> Callable[..., None]:
+        module, _, name = (self.quick_part if in_part else self.location).partition(".")
         function: Callable[..., None] = getattr(
             importlib.import_module(f"{__name__}.{module}"), name
         )
@@ -92,7 +94,11 @@ CHECKS = {
     "causality": Check("isolation.causality", _keeps_examples_apart, "values"),
     "decoding": Check("decoding.decoding", _decodes, "values"),
     "randomness": Check("randomness.randomness", lambda spec: spec.is_random),
-    "saving": Check("saving.saving", lambda spec: _on_tensors(spec) and spec.kind != "function"),
+    "saving": Check(
+        "saving.saving",
+        lambda spec: _on_tensors(spec) and spec.kind != "function",
+        quick_part="options.keeps_every_option",
+    ),
     "litert": Check("saving.litert", _is_layer, "values", on_cpu=True),
     "replicas": Check("replicas.replicas", _on_tensors, "values", on_cpu=True),
     "tpu": Check("compiling.tpu", _makes_ops, by_name_only=True, on_cpu=True),
