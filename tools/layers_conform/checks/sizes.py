@@ -29,6 +29,7 @@ from layers_conform.cases.reference import (
     some_noise,
 )
 from layers_conform.checks import agreement, unspecified_sizes
+from layers_conform.checks.randomness import is_noisy
 from layers_conform.checks.refusals import CANNOT_COMPILE, REFUSALS, compiles, is_documented
 from layers_conform.errors import Unsuitable, Violation
 from layers_conform.running import modes
@@ -55,7 +56,7 @@ def sizes(trial: Trial) -> None:
     count = trial.count(quick=2, library=2, other=4 if few else 12)
     count //= 2 if spec.declared.random else 1
     if spec.has_noise and "training" not in {**spec.declared.cases, **trial.target.cases}:
-        climber.run(count, {"training": True}, _draws_noise)
+        climber.run(count, {"training": True}, is_noisy)
         climber.run(count // 2, {"training": False})
     else:
         climber.run(count, {})
@@ -63,11 +64,6 @@ def sizes(trial: Trial) -> None:
     trial.remark = " ".join([f"It reached {reached}.", *climber.refused.values()])
     if spec.self_referential and spec.is_random:
         trial.for_cases(1, lambda case: unspecified_sizes.noise_in_a_large_batch(trial, case))
-
-
-def _draws_noise(case: Case) -> bool:
-    draws = [(some_noise(case, f"trial {index}") or {}).values() for index in range(4)]
-    return len({b"".join(np.asarray(a).tobytes() for a in draw) for draw in draws}) > 1
 
 
 class _Climber:
