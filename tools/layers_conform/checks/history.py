@@ -13,6 +13,7 @@ from layers_conform.cases.growing import derived, has_the_same_weights
 from layers_conform.cases.precision import FLOAT32, largest
 from layers_conform.cases.reference import evaluate_checked, evaluate_derived
 from layers_conform.checks.agreement import random_cotangents, run_and_compare
+from layers_conform.checks.refusals import is_documented
 from layers_conform.checks.shapes import free_axes
 from layers_conform.errors import Unsuitable
 from layers_conform.running import modes
@@ -35,9 +36,7 @@ def _forgets_other_calls(trial: Trial, case: Case) -> None:
     variants, pinned = {}, trial.target.cases
     for variant in (*_without_something(case, pinned), *_with_something_else(case, pinned)):
         with trial.if_suitable():
-            evaluate_derived(variant)
-            trial.case = variant
-            variants[variant] = _call(Instance(trial.target, variant).build(), variant)
+            variants[variant] = _on_a_new_instance(trial, variant)
     trial.case = case
     instance = Instance(trial.target, case).build()
     first, calls = _call(instance, case, cotangents), ["an ordinary call"]
@@ -58,6 +57,18 @@ def _forgets_other_calls(trial: Trial, case: Case) -> None:
         _prepare(instance, other)
         with trial.circumstance("after calls on other values"):
             run_and_compare(trial, instance, modes.eager(instance), evaluate_derived(other))
+
+
+def _on_a_new_instance(trial: Trial, variant: Case) -> Observed:
+    """A variant may break a rule between arguments, which references seldom check."""
+    evaluate_derived(variant)
+    trial.case = variant
+    try:
+        return _call(Instance(trial.target, variant).build(), variant)
+    except Exception as error:
+        if isinstance(error, ValueError) or is_documented(trial, error):
+            raise Unsuitable(f"It refuses a call {variant.note}.") from error
+        raise
 
 
 def _without_something(case: Case, pinned: Container[str]) -> Iterator[Case]:
