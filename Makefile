@@ -38,7 +38,8 @@ bench: $(VENV)
 mutate: $(VENV)
 	PYTHONPATH=tools $(BIN)/python -m mutation $(FLAGS)
 
-# Installs a wheel of the last commit, or with FROM=git that commit's URL, and runs it elsewhere.
+# Installs a wheel of the last commit, or with FROM=git that commit's URL, and runs it elsewhere,
+# on Keras 3.15.1 and beside KerasHub.
 test-install: $(VENV)
 	PYTHON=$(abspath $(BIN))/python tools/test_install.sh $(FROM)
 

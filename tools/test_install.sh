@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the last commit with no extras, from a wheel or (given "git") from its git+file:// URL,
-# and runs layers-conform outside the checkout.
+# and runs layers-conform outside the checkout. Then adds KerasHub, and runs the tests that need it or
+# that lean on Keras's insides. All of it is on the oldest Keras, since `make test` is on the newest.
 set -euo pipefail
 
 checkout=$(git rev-parse --show-toplevel)
@@ -20,7 +21,15 @@ fi
 
 "$python" -m venv environment
 # The pins only choose versions here: nothing is installed that the package does not ask for.
-environment/bin/pip install --quiet --disable-pip-version-check --no-compile \
-  --constraint "$checkout/requirements-dev.txt" "$package"
+grep -hv '^keras==' "$checkout/requirements-dev.txt" | cat - "$checkout/requirements-hub.txt" >pins.txt
+install=(environment/bin/pip install --quiet --disable-pip-version-check --no-compile -c pins.txt)
+"${install[@]}" "$package"
 ls environment/lib/*/site-packages/layers_{lib,specs,conform}/py.typed >/dev/null
 environment/bin/layers-conform --html=report.html
+
+"${install[@]}" keras-hub pytest pytest-xdist
+cd "$checkout"
+"$scratch/environment/bin/pytest" --numprocesses=auto --maxprocesses=4 \
+  tests/hub tests/compatibility/test_records.py -k "not resnet and not served" \
+  tests/library/test_{private,copies,head_ties}.py \
+  tests/library/memory/test_{recompute_model,recompute_saving,python_state}.py
