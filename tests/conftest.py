@@ -14,6 +14,7 @@ from layers_conform.checks.replicas import mirrored_strategy
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+keras.config.set_image_data_format("channels_last")  # Whatever keras.json says.
 
 
 def pytest_addoption(parser):

@@ -115,8 +115,9 @@ def spec(
             Each of the others names a situation in which those hold too: `"masks"`, `"losses"`,
             `"logits"`, `"closures"`, `"sparse_gradients"`, `"weight_updates"`, `"any_arguments"`,
             `"second_order"`, `"unbuilt"`, `"inherited_training"`, `"mixed_precision"`,
-            `"replicas"` and `"nesting"`. `"stands_in"` says that a wrapper of one layer has its
-            name, attributes and weight files, and `"keeps_no_activations"` that it saves memory.
+            `"replicas"`, `"nesting"`, `"bare_logits"` and `"python_state"`. `"stands_in"` says that
+            a wrapper of one layer has its name, attributes and weight files, and
+            `"keeps_no_activations"` that it saves memory.
         probes: For `laws`, maps a factory of probe blocks to the spec's arguments, as in
             `lambda block: {"layer": block()}`. A probe block keeps its input's shape.
         utility: Whether it has no maths of its own, so that only its signature, examples and

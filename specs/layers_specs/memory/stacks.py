@@ -135,7 +135,7 @@ assert tf.norm(found - due) < 1e-3 * tf.norm(due), "The gradient is not the form
     },
     laws=LAWS
     | {
-        "Up to the rounding": ("losses", "inherited_training"),
+        "Up to the rounding": ("losses", "inherited_training", "python_state"),
         "Only the inputs and the last outputs": "keeps_no_activations",
     },
     probes=lambda block: {"blocks": [(block(), block()) for _ in range(2)]},

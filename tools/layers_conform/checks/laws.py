@@ -31,7 +31,9 @@ _BLOCKS: dict[str, type[probes.Block]] = {
     "masks": probes.MaskedBlock,
     "losses": probes.LossBlock,
     "logits": probes.SoftmaxBlock,
+    "bare_logits": probes.BareSoftmaxBlock,
     "closures": probes.ClosureBlock,
+    "python_state": probes.PythonStateBlock,
     "sparse_gradients": probes.EmbeddingBlock,
     "weight_updates": probes.UpdatingBlock,
     "unbuilt": probes.LazyBlock,
@@ -59,6 +61,8 @@ def laws(trial: Trial) -> None:
     runs = [("", words) for words in _COMPILERS]
     if trial.thorough:
         runs += [(law, words) for law in situations for words in list(_COMPILERS)[:2]]
+        if "bare_logits" in clauses:  # In eager mode there are none to lose.
+            runs.remove(("bare_logits", "in eager mode"))
         runs += [(law, _TAPE_OUTSIDE) for law in ("", "closures") if not law or law in clauses]
     for situation, words in runs:
         trial.case = f"{_STEPS} training steps on {list(_SHAPE)}, with dropout and batch norm"
@@ -203,6 +207,7 @@ class _Training:
             extras["array"] += 1  # A caller may fill its buffer again before the backward pass.
             self._trial.require(outputs.pop("none") is None, "An output that was None is not.")
             outputs["ragged"] = outputs["ragged"].flat_values
+            outputs["in a dataclass"] = outputs["in a dataclass"].tensor
             outputs["complex"] = tf.abs(outputs["complex"])
             outputs["weight"] = tf.convert_to_tensor(outputs["weight"])
             return {f"the output '{name}'": outputs[name] for name in sorted(outputs)}
@@ -212,8 +217,14 @@ class _Training:
             inputs = with_keras_mask(inputs, tf.sequence_mask([4, 1, 3]))
         if situation == "logits":
             inputs = probes.confident_softmax(inputs)
+        if situation == "bare_logits":
+            inputs = probes.confident_sigmoid(inputs)
+        for block in self._blocks if situation == "python_state" else ():
+            block.gain = 2.0
         values = {"the output": model(inputs, training=True)}
-        if situation == "logits":
+        for index, block in enumerate(self._blocks if situation == "python_state" else ()):
+            block.gain, values[f"what block {index} stored"] = 3.0, block.kept
+        if situation in ("logits", "bare_logits"):
             values["its cross entropy"] = probes.cross_entropy(values["the output"])
         if situation == "sparse_gradients":  # So that the incoming gradient is sparse too.
             values["the output"] = tf.gather(values["the output"], [2, 0, 2])

@@ -21,7 +21,7 @@ _LAWS = (
     *("same_values", "same_gradients", "state_updated_once", "recomputes"),
     *("masks", "losses", "closures", "sparse_gradients", "weight_updates", "any_arguments"),
     *("second_order", "unbuilt", "inherited_training", "mixed_precision", "replicas"),
-    *("logits", "nesting", "stands_in", "keeps_no_activations"),
+    *("logits", "bare_logits", "python_state", "nesting", "stands_in", "keeps_no_activations"),
 )
 
 

@@ -1,5 +1,6 @@
 """Blocks for higher-order specs to wrap. Each has something that wrappers get wrong."""
 
+import dataclasses
 import types
 from collections.abc import Callable
 from typing import Any
@@ -75,6 +76,18 @@ class SoftmaxBlock(Block):
         return confident_softmax(self.transform(inputs))
 
 
+class BareSoftmaxBlock(Block):
+    """The same with TensorFlow's own ops, behind which Keras finds the logits only in a graph."""
+
+    def call(self, inputs: Any) -> Any:
+        self.add_loss(tf.reduce_mean(keras.losses.binary_crossentropy(inputs * 0, inputs)))
+        return tf.nn.softmax(_CONFIDENCE * self.transform(inputs))
+
+
+def confident_sigmoid(x: Any) -> Any:
+    return tf.sigmoid(2 * _CONFIDENCE * x)
+
+
 def confident_softmax(x: Any) -> Any:
     return keras.activations.softmax(_CONFIDENCE * x)
 
@@ -116,6 +129,18 @@ class ClosureBlock(Block):
             lambda: tf.zeros(()),
         )
         return outputs + tf.sin(shift * self.outside.variable)
+
+
+class PythonStateBlock(Block):
+    """Reads an attribute that changes before the backward pass, and stores a tensor on itself."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self.gain = 1.0
+
+    def call(self, inputs: Any) -> Any:
+        self.kept = self.transform(inputs * self.gain)
+        return tf.sin(self.kept)
 
 
 class LazyBlock(Block):
@@ -166,6 +191,11 @@ class UpdatingBlock(Block):
         return self.transform(inputs) + corner
 
 
+@dataclasses.dataclass
+class _Record:
+    tensor: Any
+
+
 class ArgumentsBlock(Block):
     """Takes nested, integer, `None` and Python arguments, and returns nested outputs."""
 
@@ -184,6 +214,7 @@ class ArgumentsBlock(Block):
             "complex": tf.complex(outputs, scale),
             "integer": tf.argmax(inputs, -1),
             "none": absent,
+            "in a dataclass": _Record(tf.cos(outputs)),
         }
 
 
