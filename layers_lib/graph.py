@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments, _private, _tensors
+from layers_lib import _arguments, _private, _ragged, _tensors
 from layers_lib._private import determinism
 from layers_lib._wrapping import first_mask
 from layers_lib.convolution._affine import Affine
@@ -101,6 +101,7 @@ class DiffusionConv(Affine):
         self.input_spec = [keras.InputSpec(axes={-1: features[2]}), *[None] * len(supports)]
 
     def call(self, inputs: Sequence[Any], mask: Any = None) -> Any:
+        _ragged.refuse(inputs)
         shape = self.compute_output_shape([tuple(tensor.shape) for tensor in inputs])
         x, *supports = (tf.cast(tensor, self.compute_dtype) for tensor in inputs)
         mask = self.compute_mask(inputs, mask)

@@ -9,13 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from layers_lib import _arguments, _private, _ragged
-from layers_lib._layout import layout_of
+from layers_lib._layout import CHANNELS_LAST, layout_of
 from layers_lib._private import sharing
 from layers_lib._tensors import as_tensor
 from layers_lib._wrapping import mask_of, require_built, require_decoder, with_mask
 from layers_lib.blocks._stepper import Stepper
 from layers_lib.convolution import _decoding
-from layers_lib.convolution._templates import Template, check_stepwise, mask_for
+from layers_lib.convolution._templates import Template, check_stepwise
 from layers_lib.convolution._window import Shape
 from layers_lib.memory import Recompute
 from layers_lib.regularization import Dropout
@@ -34,8 +34,9 @@ class Residual(keras.layers.Layer):
 
     Args:
         layer: Any layer that keeps the shape of its inputs.
-        norm: A name, a layer to copy or `None`, as in `ConvBlock`. A name means the last axis, so
-            around a channels-first layer, give a norm with `axis=1`.
+        norm: A name, a layer to copy or `None`, as in `ConvBlock`. Around one of our
+            channels-first layers it is as in a channels-first block. Otherwise a name means the
+            last axis.
         norm_first: Whether the norm comes before `layer`. Otherwise it comes after the sum.
         rezero: Whether `gate` is a trained number that starts at 0. Otherwise it is 1.
         rate: The probability of dropping in training, as in `Dropout`.
@@ -99,7 +100,9 @@ class Residual(keras.layers.Layer):
         super().__init__(**{"autocast": False, **kwargs})
         self.norm_first = _arguments.boolean("norm_first", norm_first)
         self.rezero = _arguments.boolean("rezero", rezero)
-        self._norm = None if norm is None else Template.of_norm(norm)
+        self._layout = layout_of(layer)
+        self._given_norm = None if norm is None else Template.of_norm(norm)
+        self._norm = self._given_norm and self._given_norm.as_norm_in(self._layout)
         self.norm_layer: Any = self._norm.make("norm", self.dtype_policy) if self._norm else None
         self.layer = layer
         sharing.keep_shared(layer)
@@ -124,8 +127,8 @@ class Residual(keras.layers.Layer):
         if self.rezero:
             self.gate = self.add_weight(name="gate", shape=(), initializer="zeros", autocast=False)
         x = keras.KerasTensor(input_shape, self.compute_dtype)
-        for part in filter(None, (self.norm_layer, self.dropout)):
-            part(x)
+        self._normalized(x, None, training=False)
+        self.dropout(x)
         keywords, self._first_keywords = self._first_keywords(), dict
         if not self.layer.built:
             _private.call_off_graph(self.layer, x, **(self._own_value(x) | keywords))
@@ -144,10 +147,7 @@ class Residual(keras.layers.Layer):
 
     def _run(self, inputs: Any, mask: Any, branch: Callable[[Any], Any], training: bool) -> Any:
         def normalized(x: Any, wanted: bool) -> Any:
-            if wanted and self.norm_layer is not None:
-                own_mask = mask_for(self.norm_layer, mask, layout_of(self.layer))
-                x = self.norm_layer(with_mask(x, own_mask), training=training)
-            return with_mask(x, mask)
+            return with_mask(self._normalized(x, mask, training) if wanted else x, mask)
 
         convert = tf.cast if _ragged.is_ragged(inputs) else as_tensor
         x = convert(inputs, self.compute_dtype)
@@ -160,6 +160,14 @@ class Residual(keras.layers.Layer):
             )
         added = self.dropout(tf.cast(added, x.dtype), training=training)
         return normalized(self._sum(x, added), not self.norm_first)
+
+    def _normalized(self, x: Any, mask: Any, training: bool) -> Any:
+        if self._norm is None:
+            return x
+        if self._layout == CHANNELS_LAST:  # Only then may `x` be ragged.
+            return self.norm_layer(with_mask(x, mask), training=training)
+        x = with_mask(self._layout.to_last(x), mask)
+        return self._layout.from_last(self._norm.call(self.norm_layer, x, training=training))
 
     def _sum(self, x: Any, added: Any) -> Any:
         if _ragged.is_ragged([x, added]):
@@ -175,8 +183,7 @@ class Residual(keras.layers.Layer):
         require_decoder("`layer`", self.layer)
         shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
         if self._norm:
-            layout = layout_of(self)
-            check_stepwise("norm", Template(self._norm.source, layout), layout.shape_to_last(shape))
+            check_stepwise("norm", self._norm, self._layout.shape_to_last(shape))
         return self.layer.initial_state(batch_size, step_shape=_decoding.step_shape_of(self, shape))
 
     def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
@@ -199,7 +206,7 @@ class Residual(keras.layers.Layer):
         return {
             **super().get_config(),
             **sharing.held_configs(layer=self.layer),
-            "norm": self._norm and self._norm.serialized(),
+            "norm": self._given_norm and self._given_norm.serialized(),
             "norm_first": self.norm_first,
             "rezero": self.rezero,
             **{name: getattr(self.dropout, name) for name in ("rate", "shared_axes", "seed")},

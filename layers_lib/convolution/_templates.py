@@ -94,7 +94,7 @@ class Template:
         if self.layout == CHANNELS_LAST:
             return layer(x, **keywords)
         moved = self.layout.from_last(x)
-        set_mask(moved, mask_for(layer, get_mask(x), self.layout))
+        set_mask(moved, _mask_for(layer, get_mask(x), self.layout))
         return self.layout.to_last(layer(moved, **keywords))
 
     def make(self, name: str, policy: Any) -> Any:
@@ -118,7 +118,7 @@ class Template:
         return keras.activations.serialize(self.source)
 
 
-def mask_for(layer: Any, mask: Any, layout: Layout) -> Any:
+def _mask_for(layer: Any, mask: Any, layout: Layout) -> Any:
     """Returns a mask of positions as `layer` takes it: `LayerNorm`'s is of the leading axes."""
     if mask is None or layout == CHANNELS_LAST or not isinstance(layer, LayerNorm):
         return mask

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from layers_lib.examples._program import ExampleError
@@ -24,6 +25,7 @@ def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _set_up() -> None:
+    keras.config.set_image_data_format("channels_last")  # As in the parent.
     os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # The usual one keeps no statistics.
     tf.config.set_visible_devices([], "GPU")  # The parent holds its memory.
     tf.get_logger().setLevel("ERROR")  # Each length is traced on purpose.

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import keras
 from absl import app, flags
 
 OUTPUT_DIR = flags.DEFINE_string(
@@ -60,6 +61,7 @@ def run(main: Callable[[], None], *, needs: Sequence[str] = (), **defaults: Any)
     def guarded(_: Sequence[str]) -> None:
         try:
             _require_modules(["matplotlib", *needs])
+            keras.config.set_image_data_format("channels_last")  # As the data are.
             main()
         except (ExampleError, OSError) as error:
             _stop(str(error), status=1)

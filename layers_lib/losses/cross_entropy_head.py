@@ -5,7 +5,7 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from layers_lib import _private, _replicas
+from layers_lib import _private, _ragged, _replicas
 from layers_lib._arguments import boolean, whole_number
 from layers_lib._tensors import as_tensor, wide_dtype
 from layers_lib.losses import _projections, _tying
@@ -133,6 +133,7 @@ class CrossEntropyHead(keras.Layer):
     def call(
         self, inputs: Any, labels: Any = None, mask: Any = None, *, sample_weight: Any = None
     ) -> Any:
+        _ragged.refuse(inputs)
         dtype = wide_dtype(self.compute_dtype)
         bias = None if self.bias is None else tf.cast(self.bias.value, dtype)
         projection = (

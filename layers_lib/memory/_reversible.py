@@ -8,7 +8,7 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from layers_lib import _private
+from layers_lib import _private, _ragged
 from layers_lib._arguments import whole_number
 from layers_lib._blockwise import is_cpu_host
 from layers_lib._private import sharing
@@ -117,6 +117,7 @@ class ReversibleStack(keras.Layer):
             _check_shape(branch, half, output)
 
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
+        _ragged.refuse(inputs)
         # Sums of 16-bit floats cannot be undone, so the two halves stay in at least float32.
         x = tf.cast(inputs, wide_dtype(self.compute_dtype))
         steps = [self._step(branch, mask) for branch in self.branches]

@@ -198,3 +198,25 @@ def test_a_model_keeps_its_layout_in_a_file_and_in_litert(channels_first, tmp_pa
     )
     (found,) = Interpreter(model_content=converter.convert()).get_signature_runner()(x=x).values()
     assert_close(found, due)
+
+
+@pytest.mark.parametrize("norm", [lambda axis: "layer", lambda axis: ll.LayerNorm(axis)])
+def test_a_stack_of_residuals_takes_the_layout_of_its_convolutions(norm):
+    def stack(axis, **layout):
+        convs = [ll.Conv(4, 2, padding="causal", **layout) for _ in range(2)]
+        return ll.RecomputeStack([convs[0], ll.Residual(ll.Recompute(convs[1]), norm=norm(axis))])
+
+    first, last, x = stack(1, **FIRST), stack(-1), normal(2, 3, 4)
+    state = first.initial_state(2, step_shape=[3])
+    first(x), last(x.swapaxes(1, 2))
+    give_same_weights(first, last)
+    found = np.swapaxes(first(x, mask=MASK), 1, 2)
+    assert_close(found[MASK], last(x.swapaxes(1, 2), mask=MASK)[MASK])
+    _, state = first.step(x[..., :3], state)
+    assert_close(first.step(x[..., 3:], state)[0], first(x)[..., 3:])
+
+
+def test_data_initialization_leaves_out_masked_steps():
+    layer = ll.WeightNorm(ll.Conv(2, 1, **FIRST))
+    y = np.swapaxes(layer(normal(2, 3, 4), mask=MASK, training=True), 1, 2)
+    assert_close(y[MASK].std(0), [1, 1])

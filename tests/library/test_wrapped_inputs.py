@@ -82,8 +82,8 @@ def test_channels_first_blocks_take_masks_and_decode():
         np.testing.assert_allclose(np.asarray(y)[..., mask[0]], expected[..., mask[0]], atol=1e-5)
 
 
-def test_a_named_norm_along_the_steps_of_a_channels_first_layer_cannot_decode():
-    block = ll.Residual(causal("channels_first"))
+def test_a_norm_along_the_steps_of_a_channels_first_layer_cannot_decode():
+    block = ll.Residual(causal("channels_first"), norm=ll.LayerNorm(2))
     block.build((1, 3, 5))
     with pytest.raises(ValueError, match="`norm` to treat each step alone"):
         block.initial_state(1)

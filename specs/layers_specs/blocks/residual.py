@@ -66,8 +66,9 @@ class Residual(Decoder):
 
     Args:
         layer: Any layer that keeps the shape of its inputs.
-        norm: A name, a layer to copy or `None`, as in `ConvBlock`. A name means the last axis, so
-            around a channels-first layer, give a norm with `axis=1`.
+        norm: A name, a layer to copy or `None`, as in `ConvBlock`. Around one of our
+            channels-first layers it is as in a channels-first block. Otherwise a name means the
+            last axis.
         norm_first: Whether the norm comes before `layer`. Otherwise it comes after the sum.
         rezero: Whether `gate` is a trained number that starts at 0. Otherwise it is 1.
         rate: The probability of dropping in training, as in `Dropout`.
