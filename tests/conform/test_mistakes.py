@@ -5,6 +5,7 @@ import plain_layers
 import pytest
 import tensorflow as tf
 import wrong_at_scale  # noqa: F401  It adds to MISTAKES.
+import wrong_inputs  # noqa: F401  It adds to MISTAKES.
 from wrong_layers import MISTAKES
 
 from layers_conform import conformance_test

@@ -12,7 +12,13 @@ from layers_conform.errors import CannotRun, SpecError, UsageError, Violation, s
 from layers_conform.reading.catalogue import load_specs, select
 from layers_conform.reading.spec import Spec
 from layers_conform.results import DEFAULT_DEVICE, DEFAULT_TIMEOUT, Result
-from layers_conform.targets import Adapter, check_adapter, own_target, resolve
+from layers_conform.targets import (
+    Adapter,
+    check_adapter,
+    own_target,
+    resolve,
+    without_an_absent_layout,
+)
 from layers_conform.trial import Trial, describe_error
 
 PROFILES = ("quick", "full")
@@ -123,6 +129,8 @@ class Session:
                 given = self.request.target
                 self._targets[name] = resolve(own_target(spec) if given is None else given)
                 check_adapter(spec, self._targets[name])
+                if given is not None:
+                    self._targets[name] = without_an_absent_layout(spec, self._targets[name])
 
     def run(self, name: str, check: str) -> Result:
         """Runs one check. Whatever the target does, the outcome is a result."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from layers_conform.errors import Clause, SpecError, UsageError, suggest
 from layers_conform.reading.catalogue import LIBRARY_SPECS, import_module, spec_of
+from layers_conform.reading.inputs import layout_argument
 from layers_conform.reading.rules import check_replacements
 from layers_conform.reading.spec import Spec
 from layers_specs import Layer
@@ -80,6 +81,20 @@ def check_adapter(spec: Spec, target: Adapter) -> None:
             problem = f"The adapter names {name!r}, which {spec.name} does not have."
             raise SpecError(target._where, f"{problem} {suggest(name, arguments)}")
     check_replacements(spec, target.cases, target._where)
+
+
+def without_an_absent_layout(spec: Spec, target: Adapter) -> Adapter:
+    """Lets a layer that is only channels last leave out the argument that moves the channels."""
+    name = layout_argument(spec)
+    if name is None or name in target.arguments:
+        return target
+    for constructor in getattr(target.implementation, "__mro__", [target.implementation]):
+        parameters = inspect.signature(constructor).parameters
+        if name in parameters:
+            return target
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            break
+    return dataclasses.replace(target, arguments={**target.arguments, name: None})
 
 
 def rules_for(spec: Spec, target: Adapter) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from layers_conform.reading.inputs import layout_clause, ragged_clause
 from layers_conform.reading.spec import Spec
 from layers_conform.results import Subject
 
@@ -93,6 +94,8 @@ CHECKS = {
     "masks": Check("isolation.masks", lambda spec: _on_tensors(spec) and spec.mask, "values"),
     "causality": Check("isolation.causality", _keeps_examples_apart, "values"),
     "decoding": Check("decoding.decoding", _decodes, "values"),
+    "layout": Check("layout.layout", layout_clause, "values"),
+    "ragged": Check("ragged.ragged", ragged_clause, "values"),
     "randomness": Check("randomness.randomness", lambda spec: spec.is_random),
     "saving": Check(
         "saving.saving",

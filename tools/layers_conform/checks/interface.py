@@ -16,6 +16,7 @@ from layers_conform.errors import Violation
 from layers_conform.reading.catalogue import find_definitions, is_spec, spec_of
 from layers_conform.reading.docstrings import Entry
 from layers_conform.reading.examples import Example, shows
+from layers_conform.reading.inputs import layout_argument
 from layers_conform.running import modes
 from layers_conform.running.instance import Instance, Mode
 from layers_conform.targets import own_target, resolve
@@ -26,7 +27,9 @@ _POOL_OF_A_TRIGGER = 10  # Each runs one case, whose rules are mostly given.
 
 
 def signature(trial: Trial) -> None:
-    spec, renamed = trial.spec, trial.target.arguments
+    spec = trial.spec
+    optional = None if trial.own else layout_argument(spec)
+    renamed = {k: v for k, v in trial.target.arguments.items() if (k, v) != (optional, None)}
     found = inspect.signature(trial.target.implementation).parameters
     named = {n: p for n, p in found.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     by_position = [name for name, p in named.items() if p.kind is not p.KEYWORD_ONLY]
@@ -36,7 +39,11 @@ def signature(trial: Trial) -> None:
     covered = set()
     for position, (name, parameter) in enumerate(spec.parameters.items()):
         theirs = renamed.get(name, name)
-        if theirs is None or name not in spec.doc.args:
+        if (
+            theirs is None
+            or name not in spec.doc.args
+            or (name == optional and theirs not in named)
+        ):
             continue
         trial.clause = spec.doc.args[name].clause
         trial.require(theirs in named, f"There is no argument `{theirs}`.")

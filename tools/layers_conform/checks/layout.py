@@ -1,9 +1,8 @@
 """Checks that a layer gives the reference's results wherever its channels are."""
 
-import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -17,6 +16,7 @@ from layers_conform.checks.agreement import agree, compare_outputs, run_and_comp
 from layers_conform.errors import CannotRun, Unsuitable
 from layers_conform.reading.inputs import layout_argument, layout_clause
 from layers_conform.running import modes
+from layers_conform.running.environment import image_data_format
 from layers_conform.running.instance import Instance, Mode, keras_mask, to_numpy, with_keras_mask
 from layers_conform.trial import Trial
 from layers_specs import Layer
@@ -36,7 +36,7 @@ def layout(trial: Trial) -> None:
             trial.for_cases(count, functools.partial(body, trial, **keywords), where=_can_be_moved)
 
     if argument != "data_format":
-        with _setting(_FIRST):
+        with image_data_format(_FIRST):
             run(4, f"with Keras set to {_FIRST}", agree)
     if argument == "axis":
         for axis in (1, -2):
@@ -64,16 +64,6 @@ def _can_be_moved(case: Case) -> bool:
     """A layer given as an option has axes of its own, which would not move."""
     has_positions = len(case.first_axes) > 2
     return has_positions and not any(isinstance(v, Layer) for v in case.options.values())
-
-
-@contextlib.contextmanager
-def _setting(data_format: str) -> Iterator[None]:
-    before = keras.config.image_data_format()
-    keras.config.set_image_data_format(data_format)
-    try:
-        yield
-    finally:
-        keras.config.set_image_data_format(before)
 
 
 def _moved(tensors: Any, source: int, destination: int) -> Any:
@@ -131,16 +121,16 @@ def _reload(instance: Instance) -> None:
 
 
 def _stored(trial: Trial, case: Case, axis: int, options: Mapping[str, Any]) -> None:
-    with _setting(_FIRST):
+    with image_data_format(_FIRST):
         instance = _InLayout(trial, case, axis, options)
         _reload(instance)
         _compare(trial, instance)
 
 
 def _follows_the_setting(trial: Trial, case: Case, options: Mapping[str, Any]) -> None:
-    with _setting(_FIRST):
+    with image_data_format(_FIRST):
         instance = _InLayout(trial, case, 1, options)
-    with _setting(_LAST):
+    with image_data_format(_LAST):
         _reload(instance)
         _compare(trial, instance)
 

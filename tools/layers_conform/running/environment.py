@@ -29,6 +29,16 @@ def global_policy(name: str) -> Iterator[None]:
         keras.config.set_dtype_policy(previous)
 
 
+@contextlib.contextmanager
+def image_data_format(name: str) -> Iterator[None]:
+    previous = keras.config.image_data_format()
+    keras.config.set_image_data_format(name)
+    try:
+        yield
+    finally:
+        keras.config.set_image_data_format(previous)
+
+
 def existing_device(name: str) -> str:
     """Returns the device that `name`, such as `GPU:0` or `gpu`, means. It must be there."""
     known = [device.name.removeprefix("/device:") for device in tf.config.list_logical_devices()]
@@ -56,5 +66,6 @@ def tensor_float_32(enabled: bool) -> Iterator[None]:
 def checking(device: str) -> Iterator[None]:
     """The settings of every check, whatever the caller's are."""
     quiet = warnings.catch_warnings(action="ignore")
-    with global_policy("float32"), tf.device(device), tensor_float_32(False), quiet:
+    layout = image_data_format("channels_last")
+    with global_policy("float32"), layout, tf.device(device), tensor_float_32(False), quiet:
         yield
