@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from layers_lib import _gradients, _private
 from layers_lib.losses._folding import fold
 
 # `finish(products, *bias)` returns the logits, each from its own product and its word's bias.
@@ -118,5 +119,12 @@ def cross_entropy_in_chunks(
 
         return (total, gap), gradient
 
-    total, gap = total_and_gap(hidden, table, *([] if bias is None else [bias]))
+    def plain(*tensors: Any) -> Any:
+        _, total, gap = statistics(*tensors)
+        return tf.math.log(total) - gap
+
+    tensors = [hidden, table, *([] if bias is None else [bias])]
+    if _private.has_tangent(tensors):  # Forward mode cannot follow the derived gradient.
+        return _gradients.for_tangents(plain, *tensors)
+    total, gap = total_and_gap(*tensors)
     return tf.math.log(total) - gap

@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from layers_lib import _private
+
 
 def is_differentiable(value: Any) -> bool:
     """Whether `value` is a dense tensor of a dtype that has gradients."""
@@ -53,6 +55,11 @@ def with_gradient(
         return []
     count = len(results)
     chosen = [index for index, source in enumerate(sources) if is_differentiable(source)]
+    if _private.has_tangent([sources[index] for index in chosen]):
+        raise ValueError(
+            "Forward-mode differentiation is not supported through recomputation. Use a "
+            "`tf.GradientTape`, or call the wrapped layers themselves."
+        )
     reached: set[int] = set()
 
     def gradient(*cotangents: Any) -> list[Any]:

@@ -24,7 +24,9 @@ def checked_rate(rate: Any, *, rescaled: bool) -> float:
 
 
 def checked_seed(seed: Any) -> int | None:
-    return None if seed is None else _arguments.whole_number("seed", seed)
+    if seed is None:
+        return None
+    return _arguments.whole_number("seed", seed, minimum=-(2**63), maximum=2**63 - 1)
 
 
 def checked_axes(shared_axes: Any) -> tuple[int, ...]:

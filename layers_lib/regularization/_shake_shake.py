@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from layers_lib import _arguments, _ragged
 from layers_lib._random import next_seed
+from layers_lib.regularization._noise import checked_seed
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
@@ -66,7 +67,7 @@ class ShakeShake(keras.layers.Layer):
         self.forward = _arguments.option("forward", forward, ("shake", "even"))
         self.backward = _arguments.option("backward", backward, ("shake", "even", "keep"))
         self.per_example = _arguments.boolean("per_example", per_example)
-        self.seed = None if seed is None else _arguments.whole_number("seed", seed)
+        self.seed = checked_seed(seed)
         self.seed_generator = keras.random.SeedGenerator(self.seed)
 
     def build(self, input_shape: Any) -> None:

@@ -10,6 +10,7 @@ from layers_conform.cases.case import Case
 from layers_conform.cases.distributions import widest_gap
 from layers_conform.cases.precision import FLOAT32, Policy, largest, magnitude, sensitivity
 from layers_conform.cases.reference import Expected, Noise, evaluate, evaluate_checked
+from layers_conform.checks.repetition import same_run
 from layers_conform.running.instance import Instance, Mode, Observed, Run
 from layers_conform.running.modes import eager
 from layers_conform.running.noise import recover_noise
@@ -67,13 +68,8 @@ def _require_repeatable(
 ) -> None:
     instance.restore_state()
     again = run(instance.case.inputs, cotangents)
-    pairs = zip(
-        (*first.outputs, *first.gradients.values()),
-        (*again.outputs, *again.gradients.values()),
-        strict=True,
-    )
     trial.require(
-        all(np.allclose(a.astype(float), b.astype(float), equal_nan=True) for a, b in pairs),
+        same_run(first, again, instance.policy),
         "The noise does not repeat from the same state. Draw it from a "
         "`keras.random.SeedGenerator` that is an attribute of the layer.",
     )

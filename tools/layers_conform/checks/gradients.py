@@ -8,8 +8,9 @@ import tensorflow as tf
 from layers_conform.cases import derivatives
 from layers_conform.cases.case import Case
 from layers_conform.cases.precision import FLOAT32, largest, sensitivity
-from layers_conform.cases.reference import evaluate_checked
+from layers_conform.cases.reference import declared_gradients, evaluate_checked
 from layers_conform.checks.agreement import random_cotangents, run_and_compare
+from layers_conform.checks.forward_refusals import unless_refused
 from layers_conform.checks.frozen import frozen_gradients
 from layers_conform.running import modes
 from layers_conform.running.instance import (
@@ -43,7 +44,7 @@ def first_order(trial: Trial) -> None:
 def second_order(trial: Trial) -> None:
     trial.for_cases(6, lambda case: _second_order(trial, case, forward_mode=trial.cases == 0))
     with trial.circumstance("in a graph"):
-        trial.for_cases(1, lambda case: _second_order(trial, case, whole=tf.function))
+        trial.for_cases(1, lambda case: _second_order(trial, case, whole=tf.function, nested=True))
     with trial.circumstance("with tapes outside a traced call"):
         trial.for_cases(1, lambda case: _second_order(trial, case, forward=tf.function))
 
@@ -59,12 +60,13 @@ def _second_order(
     whole: Any = _as_it_is,
     forward: Any = _as_it_is,
     forward_mode: bool = False,
+    nested: bool = False,
 ) -> None:
     """Differentiates `gradient . direction`, as a gradient penalty does.
 
     The incoming gradient is a source too: in a model, it depends on the weights. `whole`
     wraps all the differentiation, and `forward` only the call. `forward_mode` takes the outer
-    derivative that way too, as a Hessian-vector product does.
+    derivative that way too, as a Hessian-vector product does, and `nested` takes both so.
     """
     expected = evaluate_checked(case)
     instance = Instance(trial.target, case).build().load()
@@ -112,6 +114,20 @@ def _second_order(
             penalty = penalty_at(tensors, sources[_COTANGENT])
         return accumulator.jvp(penalty, unconnected_gradients="zero")
 
+    def pushed_twice(tensors: Tensors) -> list[Any]:
+        """The outputs' second derivatives, along `inner` and the smooth part of `outer`."""
+        sources = sources_in(tensors)
+
+        def accumulator(ways: dict[str, Array]) -> Any:
+            tangents = [tf.constant(way, sources[key].dtype) for key, way in ways.items()]
+            return tf.autodiff.ForwardAccumulator([sources[key] for key in ways], tangents)
+
+        with accumulator({key: outer[key] for key in keys if key in smooth}) as second:
+            with accumulator(inner) as first:
+                outputs, _ = apply(tensors, training=case.training)
+            slopes = first.jvp(outputs, unconnected_gradients="zero")
+        return list(second.jvp(slopes, unconnected_gradients="zero"))
+
     instance.restore_state()
     found = whole(differentiate)(instance.tensors())
 
@@ -147,9 +163,12 @@ def _second_order(
     for key in smooth:
         compare([key], np.sum(to_numpy(found[key]) * outer.get(key, 1.0)))
     for key in smooth if forward_mode else ():
-        try:
-            slope = to_numpy(pushed_forward(key))
-        except Exception:  # A target may refuse forward mode, but not get it wrong.
-            continue
-        with trial.circumstance("in forward mode"):
-            compare([key], slope)
+        with trial.circumstance("in forward mode"), unless_refused(trial):
+            compare([key], to_numpy(pushed_forward(key)))
+    moving = [key for key in keys if key in smooth]
+    # In a graph, TensorFlow's forward mode ignores a gradient that is not the derivative.
+    if nested and moving and not declared_gradients(case, noise, cotangents):
+        instance.restore_state()
+        with trial.circumstance("in nested forward mode"), unless_refused(trial):
+            curvatures = whole(pushed_twice)(instance.tensors())
+            compare(moving, to_numpy(weighted_sum(curvatures, [*map(tf.constant, cotangents)])))
