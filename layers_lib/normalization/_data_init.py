@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from layers_lib import _tensors
+from layers_lib import _replicas, _tensors
 
 
 def all_steps(inputs: Any, mask: Any, depth: int) -> tuple[Any, Any]:
@@ -67,4 +67,4 @@ def _from_each_replica(own: Any) -> Any:
     if context is None or context.num_replicas_in_sync == 1:
         return own[None]
     is_mine = tf.range(context.num_replicas_in_sync) == context.replica_id_in_sync_group
-    return context.all_reduce("sum", tf.where(is_mine[:, None, None], own, 0))
+    return _replicas.sum_over_replicas(tf.where(is_mine[:, None, None], own, 0))

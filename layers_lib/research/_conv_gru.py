@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from layers_lib import _arguments
+from layers_lib import _arguments, _replicas
 from layers_lib._layout import LayerWithLayout
 from layers_lib._tensors import wide_dtype
 from layers_lib.blocks._parts import Block, size_keeping_padding
@@ -149,7 +149,7 @@ class ConvGRU(Block, LayerWithLayout):
 def _saturation(gates: Any, mask: Any) -> Any:
     excess = tf.nn.relu(tf.abs(tf.cast(gates, wide_dtype(gates.dtype))) - _SATURATION)
     total, count = (tf.reduce_sum(_window.zeroed(x, mask)) for x in (excess, tf.ones_like(excess)))
-    return total / tf.maximum(count, 1)
+    return _replicas.mean_to_add(total, count)
 
 
 def _moved(x: Any) -> Any:

@@ -125,6 +125,26 @@ def test_own_loop_keeps_what_each_replica_left_on_its_layers(wrap, split, mirror
         )
 
 
+@pytest.mark.parametrize(
+    "then", [layers.Identity, lambda: ll.WeightNorm(layers.Dense(2), data_init=True)]
+)
+def test_saturation_penalty_is_the_whole_batchs(then, mirrored):
+    with mirrored.scope():
+        gru = ll.research.ConvGRU(3, diagonal=True, saturation_penalty=1.0)
+        model = keras.Sequential([keras.Input((4,), dtype="int32"), embedding(), gru, then()])
+    model.layers[0].set_weights([9 * model.layers[0].get_weights()[0]])
+
+    def step(share):
+        with tf.GradientTape() as tape:
+            model(share[0], training=True)
+        return model.losses[0], tape.gradient(model.losses[0], gru.trainable_weights[0])
+
+    found = mirrored.run(step, (shared_out(mirrored, [TOKENS[:2]], [TOKENS[2:3]]),))
+    model = keras.Sequential(model.layers[:2])
+    for ours, due in zip(found, step([TOKENS[:3]]), strict=True):
+        np.testing.assert_allclose(mirrored.reduce("mean", ours, None), due, atol=1e-6)
+
+
 def test_inside_a_nested_function_a_mean_is_refused_and_a_sum_works(mirrored):
     shares = shared_out(mirrored, ([0], [[0.0, 0.0]]), ([0, 1], [[0.0, 0.0]] * 2))
 
