@@ -58,7 +58,7 @@ def with_gradient(
     if _private.has_tangent([sources[index] for index in chosen]):
         raise ValueError(
             "Forward-mode differentiation is not supported through recomputation. Use a "
-            "`tf.GradientTape`, or call the wrapped layers themselves."
+            "`tf.GradientTape`, or call the wrapped `fn` or layers themselves."
         )
     reached: set[int] = set()
 

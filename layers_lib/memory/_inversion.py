@@ -20,7 +20,6 @@ def reversibly(steps: Sequence[Step], x: Any, tolerance: float) -> Any:
 
     The gradient is refused if the earliest recovered input is off by more than `tolerance`.
     """
-    _refusals.check_no_tangent([x])
     # In a graph the steps stay differentiable, for the sake of any tensor that they store.
     a, b = _halves(tf.stop_gradient(x) if tf.executing_eagerly() else x)
     recordings = []

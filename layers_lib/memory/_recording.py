@@ -83,7 +83,6 @@ class Recording:
         self._variable_ids = list(scope.variables)
         self.sources = [scope.first_values[key] for key in self._variable_ids]
         self.sources += [closure.value() for closure in self._closures]
-        _refusals.check_no_tangent([*arguments, *self.sources])
         self._wanted = [is_wanted(source) for source in self.sources]
         self._orders = [_private.gradient_order(x) for x in (*arguments, *self.sources)]
         self._set_aside: dict[Key, Any] = {}

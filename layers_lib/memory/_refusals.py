@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from layers_lib import _private
 from layers_lib.memory._activity import Activity, Closure
-from layers_lib.memory._gradients import is_differentiable
 
 
 def refusal(fault: str, fix: str) -> ValueError:
@@ -72,16 +71,6 @@ class Summary:
             raise changed_between_passes("returned other shapes")
         # A first call may do more, such as check its arguments.
         return later.results == self.results and later.computed <= self.computed
-
-
-def check_no_tangent(tensors: Sequence[Any]) -> None:
-    """Refuses forward mode, which would take a block for a constant."""
-    if _private.has_tangent(list(filter(is_differentiable, tensors))):
-        raise refusal(
-            "is under a `ForwardAccumulator`",
-            "Forward-mode differentiation is not supported. It keeps no activations, so call the "
-            "block itself.",
-        )
 
 
 def check_repeatable(activity: Activity, assigned: Sequence[Any]) -> None:
