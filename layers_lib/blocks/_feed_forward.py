@@ -117,6 +117,7 @@ class FeedForward(Block):
         self.activation_layer = self._activation.make("activation", self.dtype_policy)
         self.activation_layer.trainable = self.trainable
         self.activation_layer(keras.KerasTensor(hidden_shape, self.compute_dtype))
+        self.dropout.build(hidden_shape)
         self.output_layer = self._projection("output", hidden_shape, units, self.kernel_sizes[1])
         rank = None if self.kernel_sizes == (1, 1) else len(input_shape)
         self.input_spec = keras.InputSpec(ndim=rank, min_ndim=2, axes={-1: input_shape[-1]})

@@ -101,6 +101,7 @@ class GatedResidualBlock(Block, LayerWithLayout):
         self.first = self._conv("first", _doubled(shape), depth, *geometry)
         if "auxiliary" in shapes:
             self.auxiliary = self._dense("auxiliary", _doubled(shapes["auxiliary"]), depth)
+        self.dropout.build(_doubled(shape))
         self.second = self._conv("second", _doubled(shape), 2 * depth, *geometry)
         if "condition" in shapes:
             self.condition = self._dense(

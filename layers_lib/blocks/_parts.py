@@ -1,7 +1,7 @@
 """The base of the blocks that make their own dense and convolutional parts."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 
@@ -34,12 +34,15 @@ class Block(keras.layers.Layer):
             False, kernel_initializer=kernel_initializer, kernel_regularizer=kernel_regularizer
         )
         self._built_shape: Shape | None = None
+        self._stored_parts: dict[str, Any] = {}
         self.supports_masking = True
 
     def _part(self, kind: Any, name: str, input_shape: Shape, *args: Any, **kwargs: Any) -> Any:
         options = _options.for_weight("kernel", {**self._kernel_options, "kernel_constraint": None})
         kwargs |= {f"kernel_{option}": value for option, value in options.items()}
-        part = kind(*args, name=name, dtype=self.dtype_policy, trainable=self.trainable, **kwargs)
+        stored = keras.saving.deserialize_keras_object(self._stored_parts.get(name, {}))
+        kwargs |= {"dtype": self.dtype_policy, **stored}
+        part = kind(*args, name=name, trainable=self.trainable, **kwargs)
         part.build(input_shape)
         return part
 
@@ -51,7 +54,25 @@ class Block(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         dropout = {"rate": self.dropout.rate, "seed": self.dropout.seed}
-        return super().get_config() | dropout | _options.serialized(self._kernel_options)
+        config = super().get_config() | dropout | _options.serialized(self._kernel_options)
+        quantized = self._quantized_parts()
+        return config | {"quantized_parts": quantized} if quantized else config
+
+    def _quantized_parts(self) -> dict[str, Any]:
+        """`model.quantize` changes the parts' policies, and not the block's."""
+        return dict(self._stored_parts) | {
+            part.name: {key: part.get_config()[key] for key in ("dtype", "quantization_config")}
+            for part in vars(self).values()
+            if isinstance(part, keras.layers.Dense) and part.quantization_mode
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        config = dict(config)
+        stored = config.pop("quantized_parts", {})
+        block: Self = super().from_config(config)
+        block._stored_parts = stored
+        return block
 
 
 def size_keeping_padding(padding: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from layers_lib._layout import CHANNELS_LAST, Layout
-from layers_lib._private import copy_of_lambda, get_mask, set_mask
+from layers_lib._private import copy_of_lambda, fresh_sharing_scope, get_mask, set_mask
 from layers_lib.convolution import _options
 from layers_lib.normalization import GroupNorm, InstanceNorm, LayerNorm
 
@@ -128,8 +128,9 @@ def _mask_for(layer: Any, mask: Any, layout: Layout) -> Any:
 def _copy(layer: Any, name: str) -> Any:
     if type(layer) is keras.layers.Lambda:
         return copy_of_lambda(layer, name)
-    config = layer.get_config()
-    return type(layer).from_config({**config, "name": name} if "name" in config else config)
+    with fresh_sharing_scope():  # While a file loads, Keras would tie the copies' inner layers.
+        config = layer.get_config()
+        return type(layer).from_config({**config, "name": name} if "name" in config else config)
 
 
 @dataclasses.dataclass(frozen=True)

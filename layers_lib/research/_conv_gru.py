@@ -123,6 +123,7 @@ class ConvGRU(Block, LayerWithLayout):
         self.reset = conv("reset", 0.5 if self.diagonal else 1.0)
         self.update = conv("update", 0.7 if self.diagonal else 1.0)
         self.candidate = conv("candidate", 0.0)
+        self.dropout.build(shape)
         self.input_spec = self._layout.input_spec(input_shape)
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:

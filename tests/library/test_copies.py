@@ -147,3 +147,9 @@ def test_a_layer_frozen_inside_its_wrapper_stays_frozen():
     wrapper(X)
     wrapper.layer.trainable = False
     assert [weight.name for weight in copy.deepcopy(wrapper).trainable_weights] == ["gain"]
+
+
+def test_loading_does_not_tie_the_copies_of_a_wrapped_norm():
+    block = ll.ConvBlock(4, kernel_sizes=[1, 1], norm=ll.Recompute(ll.LayerNorm()))
+    model = keras.Sequential([keras.Input((3, 4)), block])
+    assert len(copy.deepcopy(model).weights) == len(model.weights)
