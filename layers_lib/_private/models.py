@@ -82,7 +82,9 @@ class GraphModel(Functional):
         is_symbolic = any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(inputs))
         if is_symbolic or "call_fn" in options:
             return super()._run_through_graph(inputs, **options)
-        return keras.tree.pack_sequence_as(self._outputs_struct, self.run_graph(inputs))
+        # Keras 3.15 hands `training` to each layer through this, where 3.16 lets them inherit it.
+        prepare = options.get("operation_fn", lambda operation: operation)
+        return keras.tree.pack_sequence_as(self._outputs_struct, self.run_graph(inputs, prepare))
 
     @classmethod
     def sharing(cls, model: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +10,8 @@ import numpy as np
 
 from layers_lib import _private
 from layers_lib.memory._function import call_recomputed
+
+Prepare = Callable[[Any], Any]  # Maps a layer to what is called in its place.
 
 _UNKNOWN_SIZE = 64  # Stands for an axis, other than the batch, whose size is not known.
 _LIVE_PER_OUTPUT = 3  # A replay also holds its layers' inner values, and gradients.
@@ -83,9 +85,9 @@ class RecomputedModel(_private.GraphModel):
         super().__init__(inputs, outputs, name=name, **kwargs)
         self._schedule = _Schedule(self)
 
-    def run_graph(self, inputs: Sequence[Any]) -> list[Any]:
+    def run_graph(self, inputs: Sequence[Any], prepare: Prepare) -> list[Any]:
         """Returns the flat outputs for the flat inputs."""
-        return self._schedule.run(inputs)
+        return self._schedule.run(inputs, prepare)
 
 
 class _Schedule:
@@ -107,23 +109,25 @@ class _Schedule:
         cuts = sorted({*cuts, *self._nested, *(index + 1 for index in self._nested)})
         self.segments = list(map(range, cuts, cuts[1:]))
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any], prepare: Prepare) -> list[Any]:
         values = dict(zip(map(id, self._inputs), keras.tree.flatten(inputs), strict=True))
         for segment in self.segments:
             used = {id(x) for index in segment for x in self._nodes[index].input_tensors}
             keys = [key for key in values if key in used]
-            run = functools.partial(self._run_segment, segment, keys)
+            run = functools.partial(self._run_segment, segment, prepare, keys)
             if segment.start not in self._nested:
                 run = functools.partial(call_recomputed, run)
             values |= run([values[key] for key in keys])
         return [values[id(y)] for y in self._outputs]
 
-    def _run_segment(self, segment: range, keys: list[int], given: list[Any]) -> dict[int, Any]:
+    def _run_segment(
+        self, segment: range, prepare: Prepare, keys: list[int], given: list[Any]
+    ) -> dict[int, Any]:
         values, handed_on = dict(zip(keys, given, strict=True)), {}
         for index in segment:
             node = self._nodes[index]
             args, kwargs = _private.node_arguments(node, values)
-            outputs = self._nested.get(index, node.operation)(*args, **kwargs)
+            outputs = prepare(self._nested.get(index, node.operation))(*args, **kwargs)
             for symbol, value in zip(node.outputs, keras.tree.flatten(outputs), strict=False):
                 values[id(symbol)] = value
                 if self._last_uses.get(id(symbol), index) >= segment.stop:

@@ -46,7 +46,8 @@ class ReversibleStack(keras.Layer):
     the gradient's error is of the order of that policy's own rounding, and grows with depth.
 
     Args:
-        blocks: `(f, g)` pairs of Keras layers, each of which keeps the shape of a half.
+        blocks: `(f, g)` pairs of Keras layers, each of which keeps the shape of a half. A layer
+            given several times stays one layer in every copy of the stack.
         store_every: Keeps the inputs of one block in this many, normalized or not, in place of the
             rule above. With 1, nothing is recovered by subtraction.
 

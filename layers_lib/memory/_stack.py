@@ -39,7 +39,8 @@ class RecomputeStack(keras.Layer):
     `print(stack.plan(input_shape))` shows the plan and the estimate.
 
     Args:
-        blocks: Keras layers. Each is called on the outputs of the one before.
+        blocks: Keras layers. Each is called on the outputs of the one before. A layer given
+            several times stays one layer in every copy of the stack.
         memory_budget: The most activation memory, in bytes, or `None`.
         budget_shape: The shape of the inputs to plan for, batch size included. By default each
             call's own, which must then be fully known; in `fit` it usually is not.

@@ -40,7 +40,8 @@ class Recompute(keras.Layer):
     The wrapper takes the layer's place, name and public attributes, and `.layer` is the layer
     itself. Weights move both ways between a wrapped and an unwrapped model, through `set_weights`
     and `.weights.h5` files. Setting an attribute sets the layer's. To use the layer twice in one
-    model, share the wrapper or give it a `name` of its own.
+    model, share the wrapper or give it a `name` of its own. Only a shared wrapper stays tied in a
+    clone.
 
     Args:
         layer: Any Keras layer or model.

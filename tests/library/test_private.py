@@ -134,7 +134,7 @@ def test_building_without_a_call():
 
 def test_functional_graphs():
     class Doubled(_private.GraphModel):
-        def run_graph(self, inputs):
+        def run_graph(self, inputs, prepare):
             return [2 * inputs[0]]
 
     model = keras.Sequential([keras.Input((1,)), layers.Dense(1), layers.ReLU()])

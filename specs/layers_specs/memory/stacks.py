@@ -44,7 +44,8 @@ class RecomputeStack(Decoder):
     `print(stack.plan(input_shape))` shows the plan and the estimate.
 
     Args:
-        blocks: Keras layers. Each is called on the outputs of the one before.
+        blocks: Keras layers. Each is called on the outputs of the one before. A layer given
+            several times stays one layer in every copy of the stack.
         memory_budget: The most activation memory, in bytes, or `None`.
         budget_shape: The shape of the inputs to plan for, batch size included. By default each
             call's own, which must then be fully known; in `fit` it usually is not.
@@ -172,7 +173,8 @@ class ReversibleStack(Layer):
     the gradient's error is of the order of that policy's own rounding, and grows with depth.
 
     Args:
-        blocks: `(f, g)` pairs of Keras layers, each of which keeps the shape of a half.
+        blocks: `(f, g)` pairs of Keras layers, each of which keeps the shape of a half. A layer
+            given several times stays one layer in every copy of the stack.
         store_every: Keeps the inputs of one block in this many, normalized or not, in place of the
             rule above. With 1, nothing is recovered by subtraction.
 

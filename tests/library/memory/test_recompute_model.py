@@ -103,3 +103,13 @@ def test_resnet50_has_the_same_gradients():
         gradients = tape.gradient(loss, model.trainable_variables)
         found.append(np.concatenate([np.ravel(gradient) for gradient in gradients]))
     assert np.linalg.norm(found[1] - found[0]) < 1e-4 * np.linalg.norm(found[0])
+
+
+def test_a_call_made_with_its_own_training_flag_is_as_in_the_plain_model(x, assert_same):
+    inputs = keras.Input(x.shape[1:])
+    frozen = layers.BatchNormalization()(inputs, training=False)
+    model = keras.Model(inputs, layers.Dropout(0.5)(layers.Dense(2)(frozen)))
+    plain, wrapped = (
+        lambda x, f=f: f(x, training=True) for f in (model, ll.recompute_model(model))
+    )
+    assert_same(plain, wrapped, [x], [model])
