@@ -58,7 +58,9 @@ def sizes(trial: Trial) -> None:
     if spec.has_noise and "training" not in {**spec.declared.cases, **trial.target.cases}:
         climber.run(count, {"training": True}, is_noisy)
         climber.run(count // 2, {"training": False})
-    else:
+    elif spec.declared.random:  # One with several axes has many samples in one call.
+        climber.run(count, {}, lambda case: len(case.first_axes) > 1)
+    if not trial.cases:
         climber.run(count, {})
     reached = ", ".join(f"{name}={size}" for name, size in climber.reached.items())
     trial.remark = " ".join([f"It reached {reached}.", *climber.refused.values()])
