@@ -19,6 +19,7 @@ nav:
   - Benchmarks: benchmarks.md
   - Examples: examples.md
   - Reference: reference.md
+  - Changelog: CHANGELOG.md
   - Contributing: contributing.md
 
 validation:

@@ -28,6 +28,7 @@ ls environment/lib/*/site-packages/layers_{lib,specs,conform}/py.typed >/dev/nul
 environment/bin/layers-conform --html=report.html
 
 "${install[@]}" keras-hub pytest pytest-xdist
+environment/bin/python -c "import keras_hub"  # So that its tests cannot skip.
 cd "$checkout"
 "$scratch/environment/bin/pytest" --numprocesses=auto --maxprocesses=4 \
   tests/hub tests/compatibility/test_records.py -k "not resnet and not served" \

@@ -3,11 +3,14 @@
 import copy
 
 import keras
-import keras_hub
 import numpy as np
 import pytest
 
 import layers_lib as ll
+
+keras_hub = pytest.importorskip(
+    "keras_hub", reason="needs: pip install -r requirements-hub.txt, or run `make test-install`"
+)
 
 SIZES = {"vocabulary_size": 20, "num_layers": 1, "hidden_dim": 8, "intermediate_dim": 8}
 HEADS = {"num_query_heads": 2, "num_key_value_heads": 1}

@@ -15,6 +15,7 @@ _LINK_TO_ELSEWHERE = re.compile(r"\[([^]]+)\]\(\.\./[^)]+\)")
 def on_files(files: Any, config: Any) -> Any:
     readme = Path("README.md").read_text("utf-8").replace("](docs/", "](")
     generated = {"index.md": readme, "reference.md": reference.page()}
+    generated["CHANGELOG.md"] = Path("CHANGELOG.md").read_text("utf-8")
     for page in files.documentation_pages():
         for path in _LINK_TO_SOURCE.findall(page.content_string):
             generated[f"{path}.txt"] = Path(path).read_text("utf-8")

@@ -112,6 +112,7 @@ class Layer(_Configured):
     - `draw_noise(rng, input_shape)` samples one call's noise, as arrays by name, and
       `recover_noise(probe, inputs)` reads the same arrays out of an implementation. Either may
       also ask for `weights` and `mask`.
+    - `added_loss(outputs, ...)` returns what the layer gives `add_loss`.
     - `compose(inputs, ops, **kwargs)` applies the wrapped blocks plainly, for `laws`. They are
       Keras layers there, and `ops` is `keras.ops`.
     """

@@ -9,7 +9,6 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from layers_conform.checks.promises import is_the_library
 from layers_conform.errors import Violation
 from layers_conform.trial import Trial, own_words
 
@@ -31,7 +30,7 @@ def unless_refused(trial: Trial) -> Iterator[None]:
             raise
         except Exception as error:
             original = _original(error)
-            excused = not is_the_library(trial) and _is_a_gap_in_tensorflow(original)
+            excused = not trial.is_library and _is_a_gap_in_tensorflow(original)
             if not (excused or _is_deliberate(original)):
                 raise
             trial.remark = f"Forward mode is refused: {own_words(original)[:200]}"

@@ -13,7 +13,6 @@ from layers_conform.cases.distributions import widest_gap
 from layers_conform.cases.precision import FLOAT32, largest
 from layers_conform.cases.reference import evaluate, evaluate_checked, noise_method, some_noise
 from layers_conform.checks.agreement import compare_outputs, compare_samples
-from layers_conform.checks.promises import is_the_library
 from layers_conform.checks.repetition import Sameness, same_run
 from layers_conform.checks.unspecified_noise import unspecified_noise
 from layers_conform.errors import Unsuitable
@@ -133,7 +132,7 @@ def _seeding(trial: Trial, case: Case) -> None:
 
 def _promises_wide_seeds(trial: Trial) -> bool:
     entry = trial.spec.doc.args.get("seed")
-    return entry is not None and (is_the_library(trial) or "64 bits" in entry.clause.text)
+    return entry is not None and (trial.is_library or "64 bits" in entry.clause.text)
 
 
 def _wide_seeds(trial: Trial, instance: Instance, run: Run) -> None:
