@@ -12,10 +12,12 @@ from layers_specs._declare.kinds import (
     Weight,
     Weights,
 )
+from layers_specs._declare.kit import Kit
 
 __all__ = [
     "Array",
     "Hard",
+    "Kit",
     "Layer",
     "Loss",
     "Metric",

@@ -9,9 +9,12 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from hypothesis import strategies as st
 
+from layers_specs._declare.kit import Situations
+
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 Rules = Mapping[str, Any]
-Trigger = Rules | str
+Code = Callable[..., Any] | Situations | str
+Trigger = Rules | Code
 
 
 def choice(*values: Any) -> st.SearchStrategy[Any]:
@@ -42,7 +45,7 @@ class Declaration:
 
     cases: Rules
     raises: Mapping[str, Trigger | Sequence[Trigger]]
-    accepts: Mapping[str, str | Sequence[str]]
+    accepts: Mapping[str, Code | Sequence[Code]]
     hard: Mapping[str, Hard]
     bounded: Sequence[str]
     ensures: Mapping[str, Callable[..., Any]]
@@ -63,7 +66,7 @@ def spec(
     *,
     cases: Rules | None = None,
     raises: Mapping[str, Trigger | Sequence[Trigger]] | None = None,
-    accepts: Mapping[str, str | Sequence[str]] | None = None,
+    accepts: Mapping[str, Code | Sequence[Code]] | None = None,
     hard: Mapping[str, Hard] | None = None,
     bounded: Sequence[str] = (),
     ensures: Mapping[str, Callable[..., Any]] | None = None,
@@ -93,8 +96,11 @@ def spec(
             dimension is small, and a `Float` tensor is standard normal. An instance of a `Layer`
             spec stands for that layer.
         raises: For each `Raises` entry, one or more triggers: rules that replace those of
-            `cases`, or a string of code that runs as an example does.
-        accepts: Code that comes close to a refusal, and must run without an error.
+            `cases`, or a function to run. That function asks instead for any spec by its name,
+            and gets its implementation; for `target`, the implementation being judged; or for
+            `kit`, a `Kit`. A string of code also works, and runs as an example does.
+        accepts: Functions like those of `raises` that come close to a refusal, and must run
+            without an error.
         hard: Difficult inputs beyond the generic ones.
         bounded: The `Float` tensors that are defined only on what their rules give, as
             probabilities are. The generic hard inputs scale and shift all the others.

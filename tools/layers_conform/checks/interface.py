@@ -12,7 +12,9 @@ import tensorflow as tf
 
 from layers_conform.cases.case import Case
 from layers_conform.checks.refusals import is_of_type, mentions, quoted_arguments
-from layers_conform.errors import Violation
+from layers_conform.comparing import triggers
+from layers_conform.errors import Unsuitable, Violation
+from layers_conform.frameworks.tensorflow.kit import TensorFlowKit
 from layers_conform.reading.catalogue import find_definitions, is_spec, spec_of
 from layers_conform.reading.docstrings import Entry
 from layers_conform.reading.examples import Example, shows
@@ -21,6 +23,7 @@ from layers_conform.running import modes
 from layers_conform.running.instance import Instance, Mode
 from layers_conform.targets import own_target, resolve
 from layers_conform.trial import Trial, own_words
+from layers_specs import Kit
 
 _BAD_DATA = "InvalidArgumentError"
 _POOL_OF_A_TRIGGER = 10  # Each runs one case, whose rules are mostly given.
@@ -141,30 +144,38 @@ def _plain(value: Any) -> Any:
 
 def raises(trial: Trial) -> None:
     trial.smallest_pool = _POOL_OF_A_TRIGGER
+    kit = TensorFlowKit()
     absent = {name for name, mapped in trial.target.arguments.items() if mapped is None}
-    for entry, trigger in trial.spec.triggers():
+    for entry, trigger in triggers.expanded(trial.spec.triggers(), kit):
         trial.clause = entry.clause
-        if absent & set(re.findall(r"(\w+)=", trigger) if isinstance(trigger, str) else trigger):
-            continue
-        if isinstance(trigger, str):
-            trial.case = trigger
-            trial.cases += 1
-            _require_refusal(trial, entry, lambda code=trigger: _Namespace(trial, True).run(code))  # type: ignore[misc]
-        else:
+        if not isinstance(trigger, Mapping):
+            with trial.if_suitable():
+                _require_refusal(trial, entry, _action(trial, kit, trigger, absent))
+        elif not absent & set(trigger):
             _trigger(trial, entry, trigger)
-    for quotation, sources in trial.spec.declared.accepts.items():
-        trial.clause = trial.spec.doc.quoted(quotation)
-        for code in [sources] if isinstance(sources, str) else sources:
-            if not absent & set(re.findall(r"(\w+)=", code)):
-                trial.case = code
-                trial.cases += 1
-                _require_no_refusal(trial, code)
+    for clause, code in triggers.expanded(trial.spec.accepted(), kit):
+        trial.clause = clause
+        with trial.if_suitable():
+            _require_no_refusal(trial, _action(trial, kit, code, absent))
 
 
-def _require_no_refusal(trial: Trial, code: str) -> None:
+def _action(trial: Trial, kit: Kit, code: Any, absent: set[str]) -> Callable[[], Any]:
+    """What runs a function or a string of code. `Unsuitable` leaves it out."""
+    if not isinstance(code, str):
+        return triggers.prepared(trial, kit, code)
+    if absent & set(re.findall(r"(\w+)=", code)):
+        raise Unsuitable
+    trial.case = code
+    trial.cases += 1
+    return lambda: _Namespace(trial, True).run(code)
+
+
+def _require_no_refusal(trial: Trial, action: Callable[[], Any]) -> None:
     problem = ""
     try:
-        _Namespace(trial, True).run(code)
+        action()
+    except Unsuitable:
+        raise
     except Exception as error:
         problem = f"{type(error).__name__}: {own_words(error)[:300]}"
     trial.require(not problem, f"It refuses what the spec accepts. {problem}")
@@ -231,6 +242,8 @@ def _require_the_reason(trial: Trial, entry: Entry, error: Exception) -> None:
 def _require_raises(trial: Trial, name: str, action: Callable[[], Any]) -> Exception:
     try:
         action()
+    except Unsuitable:
+        raise
     except Exception as error:
         trial.require(
             is_of_type(error, name),

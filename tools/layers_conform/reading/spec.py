@@ -7,13 +7,14 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from layers_conform.errors import SpecError, suggest
+from layers_conform.errors import Clause, SpecError, suggest
 from layers_conform.reading.docstrings import Docstring, Entry, read_docstring
 from layers_conform.reading.patterns import Dimension, Pattern
 from layers_conform.reading.rules import check_no_bare_lists, check_rules
 from layers_specs import Hard, Layer, Loss, Metric
-from layers_specs._declare.decorator import Declaration, Trigger
+from layers_specs._declare.decorator import Code, Declaration, Trigger
 from layers_specs._declare.kinds import parameter_names
+from layers_specs._declare.kit import Situations
 
 Kind = Literal["function", "layer", "loss", "metric"]
 
@@ -148,8 +149,18 @@ class Spec:
                     f"The key {quotation!r} of `raises` must quote exactly one 'Raises:' entry, "
                     f"but {len(entries)} contain it.",
                 )
-            for trigger in [triggers] if isinstance(triggers, Mapping | str) else triggers:
+            for trigger in _listed(triggers):
                 yield entries[0], trigger
+
+    def accepted(self) -> Iterator[tuple[Clause, Code]]:
+        """Yields the code in `accepts` with the clause that it quotes."""
+        for quotation, codes in self.declared.accepts.items():
+            for code in _listed(codes):
+                yield self.doc.quoted(quotation), code
+
+
+def _listed(given: Any) -> Sequence[Any]:
+    return given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
 
 
 def read_spec(definition: Any) -> Spec:
@@ -168,8 +179,8 @@ def _check_types(spec: Spec) -> None:
     declared, where = spec.declared, spec.doc.whole
     entries: dict[str, tuple[Any, str]] = {
         "cases": (object, "{'rate': choice(0.1, 0.5)}"),
-        "raises": (Mapping | Sequence, "{'its words': {'rate': -1.0}}"),
-        "accepts": (Sequence, "{'its words': 'Dropout(0.0)'}"),
+        "raises": (Mapping | Callable | Situations | str, "{'its words': {'rate': -1.0}}"),
+        "accepts": (Callable | Situations | str, "{'its words': lambda Dropout: Dropout(0.0)}"),
         "hard": (Hard, "{'its words': Hard({'rate': 0.999})}"),
         "ensures": (Callable, "{'its words': lambda outputs: outputs >= 0}"),
         "laws": (Sequence, "{'its words': 'same_values'}"),
@@ -177,7 +188,10 @@ def _check_types(spec: Spec) -> None:
     }
     for argument, (kind, example) in entries.items():
         given = getattr(declared, argument)
-        if not isinstance(given, Mapping) or not all(isinstance(v, kind) for v in given.values()):
+        values = [*given.values()] if isinstance(given, Mapping) else []
+        if argument in ("raises", "accepts"):
+            values = [each for value in values for each in _listed(value)]
+        if not isinstance(given, Mapping) or not all(isinstance(v, kind) for v in values):
             raise SpecError(where, f"Write `{argument}` as {example}, not {given!r}.")
     if isinstance(declared.target, str) and ":" not in declared.target:
         raise SpecError(where, f"Write `target` as 'module:name', not {declared.target!r}.")
