@@ -23,7 +23,7 @@ class DiffusionConv(Affine):
     used as it is given. For the paper's diffusion along and against the edges of a weighted
     adjacency matrix `A`, pass `A` and its transpose, each with its rows divided by their sums.
 
-    A support may be a `tf.SparseTensor`, with the same results, under XLA too, where each number of
+    A support may be a sparse tensor, with the same results, under XLA too, where each number of
     edges is compiled anew. LiteRT takes only dense ones. The weights are `kernel`, which is `W`,
     then `bias`.
 

@@ -22,7 +22,7 @@ class Pool(LayerWithLayout):
     the mean. A window that holds a real NaN gives NaN.
 
     The gradient of a maximum goes to the first of equal values. Its second-order gradients are
-    right under XLA too, where TensorFlow's own op confuses values that are within 1% of each other.
+    right under XLA too, where the stock op confuses values that are within 1% of each other.
 
     Inputs too short for one `"valid"` output are an error. Where a graph learns their length only
     at run time, it is an `InvalidArgumentError`, or an empty result under XLA.

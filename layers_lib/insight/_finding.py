@@ -48,8 +48,8 @@ def find_nonfinite(
     statistics and seeds as they were. Outputs are looked at in the order that they are made, then
     the loss, then gradients from the last layer to the first, then those of the weights. The
     innermost layer is named, at any depth, and so is a bare op of a functional model. What a layer
-    computes between its sublayers counts as its own, as does all that it runs in a `tf.function`.
-    The inputs' own gradient is taken only if there are no trainable weights.
+    computes between its sublayers counts as its own, as does all that it runs in a traced
+    function. The inputs' own gradient is taken only if there are no trainable weights.
 
     Args:
         model: A Keras model or layer.
@@ -68,7 +68,7 @@ def find_nonfinite(
     Raises:
         TypeError: If `model` is not a Keras layer.
         ValueError: If `y` is given and `model` has no loss.
-        ValueError: If it is called inside a `tf.function`.
+        ValueError: If it is called inside a traced function.
 
     Examples:
         >>> log = keras.layers.Lambda(keras.ops.log, name="log")

@@ -32,7 +32,7 @@ def tensor_health(x: Any) -> Any:
     The variance is the biased one. Statistics are computed in at least float32, do not overflow
     unless the result does, and are within 1e-4 at a mean of 1e6 and unit spread. With no finite
     entry they are NaN. It works under XLA, and has no gradient. A subnormal number counts as zero
-    where TensorFlow flushes it, as it does on a CPU.
+    where the backend flushes it, as is usual on a CPU.
 
     Args:
         x: `Float[*dims]`. Or integers, booleans, a variable, or a sparse or ragged tensor. A

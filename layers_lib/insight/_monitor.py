@@ -44,9 +44,9 @@ class GradientMonitor(keras.callbacks.Callback):
 
     Methods:
         log: `log(gradients, variables, step)` writes the same for a custom loop, whenever it is
-            called: eagerly, or in a `tf.function` without XLA. It leaves out a gradient of `None`,
-            and undoes no loss scaling. It sums over replicas inside `strategy.run`, and inside
-            `strategy.scope()` when given what that returned.
+            called: eagerly, or in a traced function without XLA. It leaves out a gradient of
+            `None`, and undoes no loss scaling. It sums over replicas inside `strategy.run`, and
+            inside `strategy.scope()` when given what that returned.
 
     Raises:
         ValueError: If `log_dir` is not a path.

@@ -80,7 +80,8 @@ class CrossEntropyLoss(keras.losses.Loss):
     dtype policy. Keras's `name` and `dtype` arguments are accepted too.
 
     The mean is over the whole batch, however replicas share it: what they return adds up to it. So
-    with several replicas, call it outside any `tf.function` or loop that is inside `strategy.run`.
+    with several replicas, call it outside any traced function or loop that is inside
+    `strategy.run`.
 
     Args:
         label_smoothing: As in `cross_entropy`.

@@ -61,28 +61,24 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
     Raises:
         TypeError: If `fn` is not callable.
         TypeError: If `fn` is given a `KerasTensor`.
-        ValueError: If `fn` does what cannot run twice: a stateful op such as those of
-            `tf.random`, an assignment to a `tf.Variable`, creating variables at every call, or a
-            Keras assignment or random draw inside `tf.cond`, a TensorFlow loop or an inner
-            `tf.function`.
+        ValueError: If `fn` does what cannot run twice: a stateful op, such as a random draw
+            that bypasses `keras.random`; an assignment to a variable that is not Keras's; creating
+            variables at every call; or a Keras assignment or random draw inside a traced branch,
+            a traced loop or an inner traced function.
         ValueError: If `fn` does something else on its second run, as it would with NumPy noise or
             a list whose contents have changed.
         ValueError: If `fn` is differentiated in forward mode.
-        InvalidArgumentError: If it reads a `tf.Variable` that changes before the gradient is taken.
-            Under XLA the gradient is NaN.
+        InvalidArgumentError: If it reads a variable that is not Keras's, and that changes before
+            the gradient is taken. Under XLA the gradient is NaN.
 
     Examples:
-        >>> x = tf.Variable([1.0, 2.0])
-        >>> with tf.GradientTape() as tape:
-        ...     y = recompute_grad(lambda x, power: x**power)(x, power=3)
-        >>> tape.gradient(y, x)
-        [3.000, 12.000]
-        >>> with tf.GradientTape() as tape:
-        ...     y = x
-        ...     for factor in (2.0, 3.0, 4.0):
-        ...         y = recompute_grad(lambda x: x * factor)(y)
-        >>> tape.gradient(y, x)
-        [24.000, 24.000]
+        >>> x = np.array([1.0, 2.0])
+        >>> recompute_grad(lambda x, power: x**power)(x, power=3)
+        [1.000, 8.000]
+        >>> for factor in (2.0, 3.0, 4.0):
+        ...     x = recompute_grad(lambda x: x * factor)(x)
+        >>> x
+        [24.000, 48.000]
 
     References:
         Chen, Xu, Zhang and Guestrin, 2016, "Training Deep Nets with Sublinear Memory Cost",

@@ -1,11 +1,11 @@
 """What the specs of the layers that rewrite another layer's kernels have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from layers_specs import Array, Probe, Result, Shape, Weight, Weights, choice
+from layers_specs import Array, Kit, Probe, Result, Shape, Weight, Weights, choice
 from layers_specs.convolution.conv import Conv
 
 
@@ -22,21 +22,32 @@ def run_with(
     return result
 
 
-def refusals(wrapper: str) -> dict[str, Any]:
-    """The triggers that the wrappers share. `wrapper` has a `{}` for the layer and keywords."""
+def refusals(*arguments: Any) -> dict[str, Any]:
+    """The triggers that the wrappers share. `arguments` are those that follow the layer."""
+
+    def wrap_changed(change: Callable[[Any], Any]) -> Callable[..., None]:
+        def trigger(target: Any, kit: Kit) -> None:
+            dense = kit.layers.Dense(2)
+            dense.build((1, 2))
+            change(dense)
+            target(dense, *arguments)(np.ones((1, 2)))
+
+        return trigger
+
     return {
         "`layer` is none of": [
-            wrapper.format("'dense'"),
-            wrapper.format("LayerNorm()"),
-            wrapper.format("keras.layers.LSTMCell(1)"),
+            lambda target: target("dense", *arguments),
+            lambda target, LayerNorm: target(LayerNorm(), *arguments),
+            lambda target, kit: target(kit.layers.LSTMCell(1), *arguments),
         ],
-        "another `dtype`": wrapper.format("Conv(1, 1)").removesuffix(")") + ", dtype='float64')",
+        "another `dtype`": lambda target, Conv: target(Conv(1, 1), *arguments, dtype="float64"),
         "quantized to integers": [
-            f"(d := keras.layers.Dense(2)).build((1, 2)), d.{change}, "
-            f"{wrapper.format('d')}(np.ones((1, 2)))"
-            for change in ("quantize('int8')", "enable_lora(1)")
+            wrap_changed(lambda dense: dense.quantize("int8")),
+            wrap_changed(lambda dense: dense.enable_lora(1)),
         ],
-        "has no `step`": wrapper.format("keras.layers.Dense(1)") + ".initial_state(1)",
+        "has no `step`": lambda target, kit: target(kit.layers.Dense(1), *arguments).initial_state(
+            1
+        ),
     }
 
 

@@ -1,6 +1,8 @@
 """The spec of additive attention."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
+from typing import Any
 
 import numpy as np
 
@@ -8,8 +10,11 @@ from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, s
 from layers_specs.normalization.layer_normalization import layer_norm
 
 
-def _on(*shapes: Shape, keywords: str = "") -> str:
-    return f"AdditiveAttention(2)([np.ones(shape) for shape in {shapes}], {keywords})"
+def _on(*shapes: Shape, **keywords: Any) -> Callable[..., Any]:
+    """A trigger that calls the layer on a list of inputs of `shapes`."""
+    return lambda AdditiveAttention: AdditiveAttention(2)(
+        [np.ones(shape) for shape in shapes], **keywords
+    )
 
 
 @spec(
@@ -23,7 +28,7 @@ def _on(*shapes: Shape, keywords: str = "") -> str:
         "`units` is not": [{"units": 1}, {"units": 2.5}],
         "`epsilon` is not": [{"epsilon": 0}, {"epsilon": float("inf")}],
         "`inputs` is not a list": [
-            "AdditiveAttention(2)(np.ones((2, 3, 4)))",
+            lambda AdditiveAttention: AdditiveAttention(2)(np.ones((2, 3, 4))),
             _on((2, 3, 4)),
             _on(*[(2, 3, 4)] * 4),
             _on((2, 4), (2, 3, 4)),
@@ -31,10 +36,10 @@ def _on(*shapes: Shape, keywords: str = "") -> str:
             _on((2, 3, 4), (2, 3, 4), (2, 1, 4)),
         ],
         "`mask` or `attention_mask`": [
-            _on((2, 3, 4), (2, 5, 4), keywords="mask=[None, np.ones((2, 3), bool)]"),
-            _on((2, 3, 4), (2, 3, 4), keywords="mask=np.ones((2, 3), bool)"),
-            _on((2, 2, 4), (2, 5, 4), keywords="attention_mask=np.ones((2, 5), bool)"),
-            _on((2, 3, 4), (2, 5, 4), keywords="attention_mask=np.ones((2, 5, 3), bool)"),
+            _on((2, 3, 4), (2, 5, 4), mask=[None, np.ones((2, 3), bool)]),
+            _on((2, 3, 4), (2, 3, 4), mask=np.ones((2, 3), bool)),
+            _on((2, 2, 4), (2, 5, 4), attention_mask=np.ones((2, 5), bool)),
+            _on((2, 3, 4), (2, 5, 4), attention_mask=np.ones((2, 5, 3), bool)),
         ],
     },
 )

@@ -1,5 +1,6 @@
 """The spec of the diffusion convolution on graphs."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -9,8 +10,9 @@ from layers_specs import Array, Hard, Layer, Result, Shape, Weight, Weights, cho
 from layers_specs.convolution._shared import KERNEL_AND_BIAS_KEYWORDS, activate, kernel_and_bias
 
 
-def _on(*shapes: Shape, mask: str = "None") -> str:
-    return f"DiffusionConv(1)([np.ones(shape) for shape in {shapes}], mask={mask})"
+def _on(*shapes: Shape, **keywords: Any) -> Callable[..., Any]:
+    """A trigger that calls the layer on a list of inputs of `shapes`."""
+    return lambda DiffusionConv: DiffusionConv(1)([np.ones(shape) for shape in shapes], **keywords)
 
 
 def _transitions(rng: np.random.Generator, shape: Shape) -> Array:
@@ -33,7 +35,7 @@ def _transitions(rng: np.random.Generator, shape: Shape) -> Array:
         "`filters` or `steps`": [{"filters": 0}, {"steps": 0}, {"steps": 1.5}],
         "`activation` is unknown": [{"activation": "rlu"}, {"use_bias": "no"}],
         "`inputs` is not a list": [
-            "DiffusionConv(1)(np.ones((2, 3, 3)))",
+            lambda DiffusionConv: DiffusionConv(1)(np.ones((2, 3, 3))),
             _on((2, 3, 1)),
             _on((3, 1), (3, 3)),
             _on((2, 3, 1), (3, 4)),
@@ -41,7 +43,7 @@ def _transitions(rng: np.random.Generator, shape: Shape) -> Array:
             _on((2, 3, 1), (4, 3, 3)),
             _on((2, 3, 1), (3,)),
         ],
-        "`mask` has another shape": _on((2, 3, 1), (3, 3), mask="np.ones((2, 1), bool)"),
+        "`mask` has another shape": _on((2, 3, 1), (3, 3), mask=np.ones((2, 1), bool)),
     },
     # Large supports would leave the range of float16 within a step or two.
     bounded=["inputs"],
@@ -60,7 +62,7 @@ class DiffusionConv(Layer):
     used as it is given. For the paper's diffusion along and against the edges of a weighted
     adjacency matrix `A`, pass `A` and its transpose, each with its rows divided by their sums.
 
-    A support may be a `tf.SparseTensor`, with the same results, under XLA too, where each number of
+    A support may be a sparse tensor, with the same results, under XLA too, where each number of
     edges is compiled anew. LiteRT takes only dense ones. The weights are `kernel`, which is `W`,
     then `bias`.
 

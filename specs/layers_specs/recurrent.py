@@ -1,5 +1,6 @@
 """The spec of the simple recurrent unit."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -14,6 +15,10 @@ from layers_specs.convolution._shared import (
     kernel_and_bias,
     sigmoid,
 )
+
+
+def _stepping(x: Shape) -> Callable[..., Any]:
+    return lambda SRU: (layer := SRU()).step(np.ones(x), layer.initial_state(1, step_shape=[3]))
 
 
 @spec(
@@ -31,25 +36,28 @@ from layers_specs.convolution._shared import (
         "`units` is not": [{"units": 0}, {"units": 1.5}],
         "`activation` is unknown": [{"activation": "rlu"}, {"use_bias": "no"}],
         "`go_backwards` or": [{"go_backwards": "no"}, {"zero_output_for_mask": None}],
-        "`inputs` is not": ["SRU()(np.ones((2, 3)))", "SRU()(np.ones((2, 0, 3)))"],
+        "`inputs` is not": [
+            lambda SRU: SRU()(np.ones((2, 3))),
+            lambda SRU: SRU()(np.ones((2, 0, 3))),
+        ],
         "`mask` or `initial_state`": [
-            "SRU()(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool))",
-            "SRU()(np.ones((2, 4, 1)), initial_state=np.ones((1, 1)))",
-            "SRU()(np.ones((2, 4, 1)), initial_state=[np.ones((2, 1))] * 2)",
+            lambda SRU: SRU()(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool)),
+            lambda SRU: SRU()(np.ones((2, 4, 1)), initial_state=np.ones((1, 1))),
+            lambda SRU: SRU()(np.ones((2, 4, 1)), initial_state=[np.ones((2, 1))] * 2),
         ],
         "looks at other steps": [
-            "SRU(activation=keras.layers.Softmax(1)).initial_state(1, step_shape=[1])",
-            "SRU(go_backwards=True).initial_state(1, step_shape=[1])",
+            lambda SRU, kit: SRU(activation=kit.layers.Softmax(1)).initial_state(1, step_shape=[1]),
+            lambda SRU: SRU(go_backwards=True).initial_state(1, step_shape=[1]),
         ],
         "`step_shape`, `x` or `state`": [
-            "SRU().initial_state(1)",
-            "(u := SRU()).step(np.ones((2, 1, 3)), u.initial_state(1, step_shape=[3]))",
-            "(u := SRU()).step(np.ones((1, 3)), u.initial_state(1, step_shape=[3]))",
+            lambda SRU: SRU().initial_state(1),
+            _stepping((2, 1, 3)),
+            _stepping((1, 3)),
         ],
     },
     accepts={
-        "It goes inside": (
-            "keras.layers.Bidirectional(SRU(2))(np.ones((1, 3, 2)), mask=np.ones((1, 3), bool))"
+        "It goes inside": lambda SRU, kit: kit.layers.Bidirectional(SRU(2))(
+            np.ones((1, 3, 2)), mask=np.ones((1, 3), bool)
         ),
     },
     # Reversed, padding comes first, where `masks` does not look for it. An example covers it.

@@ -22,10 +22,12 @@ from layers_specs._layout import DATA_FORMATS
         "`mode` is not": {"mode": "median"},
         "`running` or `keepdims`": [{"running": "no"}, {"keepdims": 2}],
         "`inputs` has no axis": [
-            "GlobalPool()(np.ones((2, 3)))",
-            "GlobalPool(running=True)(np.ones((1, 2, 2, 3)))",
+            lambda GlobalPool: GlobalPool()(np.ones((2, 3))),
+            lambda GlobalPool: GlobalPool(running=True)(np.ones((1, 2, 2, 3))),
         ],
-        "`mask` has another shape": "GlobalPool()(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool))",
+        "`mask` has another shape": lambda GlobalPool: GlobalPool()(
+            np.ones((2, 4, 1)), mask=np.ones((1, 4), bool)
+        ),
     },
     hard={
         "whatever they hold": Hard({"inputs": lambda rng, shape: -1e12 * rng.uniform(1, 2, shape)}),

@@ -94,7 +94,8 @@ class DiscretizedMixLogisticLoss(keras.losses.Loss):
     and `dtype` arguments are accepted too.
 
     The mean is over the whole batch, however replicas share it: what they return adds up to it. So
-    with several replicas, call it outside any `tf.function` or loop that is inside `strategy.run`.
+    with several replicas, call it outside any traced function or loop that is inside
+    `strategy.run`.
 
     Args:
         levels: How many values a channel can take.

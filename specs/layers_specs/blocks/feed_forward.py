@@ -31,18 +31,24 @@ from layers_specs.regularization.dropout import Dropout, Noise, first_shared, se
     raises={
         "`hidden_units` or `units`": [{"hidden_units": 0}, {"units": 1.5}],
         "`kernel_sizes` is not": [
-            "FeedForward(2, kernel_sizes=3)",
-            "FeedForward(2, kernel_sizes=(3, 3, 3))",
-            "FeedForward(2, kernel_sizes=(3, 0))",
+            lambda FeedForward: FeedForward(2, kernel_sizes=3),
+            lambda FeedForward: FeedForward(2, kernel_sizes=(3, 3, 3)),
+            lambda FeedForward: FeedForward(2, kernel_sizes=(3, 0)),
         ],
         "`activation` or `padding`": [{"activation": "rlu"}, {"padding": "valid"}],
         "is not a boolean": [{"gated": "no"}, {"separable": 2}, {"use_bias": None}],
-        "`Dropout` would refuse": ["FeedForward(2, rate=1)", {"seed": 0.5}, {"shared_axes": 3}],
-        "`inputs` has no": [
-            "FeedForward(2)(np.ones(3))",
-            "FeedForward(2, kernel_sizes=(3, 1))(np.ones((2, 3)))",
+        "`Dropout` would refuse": [
+            lambda FeedForward: FeedForward(2, rate=1),
+            {"seed": 0.5},
+            {"shared_axes": 3},
         ],
-        "In decoding": "FeedForward(2, kernel_sizes=(3, 1)).initial_state(1, step_shape=[1])",
+        "`inputs` has no": [
+            lambda FeedForward: FeedForward(2)(np.ones(3)),
+            lambda FeedForward: FeedForward(2, kernel_sizes=(3, 1))(np.ones((2, 3))),
+        ],
+        "In decoding": lambda FeedForward: FeedForward(2, kernel_sizes=(3, 1)).initial_state(
+            1, step_shape=[1]
+        ),
     },
     causal=lambda padding, kernel_sizes: padding != "same" or kernel_sizes == (1, 1),
 )

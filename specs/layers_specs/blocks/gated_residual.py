@@ -1,5 +1,6 @@
 """The spec of PixelCNN++'s gated residual block."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -18,8 +19,15 @@ def _both_signs(x: Array) -> Array:
     return np.where(both > 0, both, np.expm1(np.minimum(both, 0)))
 
 
-def _on(*shapes: Shape, keywords: str = "") -> str:
-    return f"GatedResidualBlock()([np.ones(shape) for shape in {shapes}], {keywords})"
+def _on(*shapes: Shape) -> Callable[..., Any]:
+    """A trigger that calls the block on a list of inputs of `shapes`."""
+    return lambda GatedResidualBlock: GatedResidualBlock()([np.ones(shape) for shape in shapes])
+
+
+def _leave_out_the_condition(GatedResidualBlock: Any) -> None:
+    block = GatedResidualBlock()
+    block.build([(2, 4, 4, 1), (2, 3)])
+    block(np.ones((2, 4, 4, 1)))
 
 
 @spec(
@@ -36,19 +44,18 @@ def _on(*shapes: Shape, keywords: str = "") -> str:
     },
     raises={
         "`data_format` is unknown": {"data_format": "NCHW"},
-        "`Conv` would refuse": ["GatedResidualBlock(0)", "GatedResidualBlock(padding='valid')"],
-        "`rate` is not": ["GatedResidualBlock(rate=1)", {"seed": 0.5}],
+        "`Conv` would refuse": [lambda target: target(0), lambda target: target(padding="valid")],
+        "`rate` is not": [lambda target: target(rate=1), {"seed": 0.5}],
         "`inputs` does not have": [
-            "GatedResidualBlock()(np.ones((2, 4, 1)))",
+            lambda target: target()(np.ones((2, 4, 1))),
             _on((2, 4, 4, 1), (2, 4, 1, 1)),
             _on((2, 4, 4, 1), (1, 3)),
             _on((2, 4, 4, 1), (2, 4, 1)),
             _on((2, 4, 4, 1), (2, 3), (2, 3)),
             _on((2, 4, 4, 1), (2, 3), (2, 4, 4, 1)),
-            "(block := GatedResidualBlock()).build([(2, 4, 4, 1), (2, 3)]) or "
-            "block(np.ones((2, 4, 4, 1)))",
+            _leave_out_the_condition,
         ],
-        "In decoding": "GatedResidualBlock(3, 'same').initial_state(1, step_shape=[4, 1])",
+        "In decoding": lambda target: target(3, "same").initial_state(1, step_shape=[4, 1]),
     },
     takes_mask=lambda rate, training: not (rate and training),
     causal=lambda padding: padding != "Same",

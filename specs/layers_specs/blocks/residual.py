@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from layers_specs import Array, Probe, Shape, Weight, Weights, choice, spec
+from layers_specs import Array, Kit, Probe, Shape, Weight, Weights, choice, spec
 from layers_specs.blocks._parts import weights_of
 from layers_specs.convolution._shared import Decoder
 from layers_specs.convolution.conv import Conv
@@ -15,6 +15,11 @@ from layers_specs.normalization.layer_normalization import LayerNorm
 from layers_specs.regularization.dropout import Dropout, Noise, first_shared
 
 _CAUSAL = Conv(3, 2, padding="causal", activation="sigmoid")
+
+
+def _normalize_ragged_rows(Residual: Any, kit: Kit) -> None:
+    outputs = Residual(kit.layers.ReLU())(kit.ragged([[[1.0, 3.0]], [], [[2.0, 0.0]]]))
+    np.testing.assert_allclose(outputs.values, [[1, 4], [3, 0]], 1e-5)
 
 
 @spec(
@@ -32,26 +37,25 @@ _CAUSAL = Conv(3, 2, padding="causal", activation="sigmoid")
         "seed": choice(None, 7, 0.0),
     },
     raises={
-        "`layer` is not a Keras layer": "Residual(np.tanh)",
+        "`layer` is not a Keras layer": lambda Residual: Residual(np.tanh),
         "`norm` is not": {"norm": "lair"},
         "is not a boolean": [{"norm_first": "no"}, {"rezero": 2}],
         "`Dropout` would refuse": [{"rate": 1}, {"shared_axes": 3}, {"seed": 0.5}],
         "does not return one tensor": [
-            "Residual(Conv(1, 1))(np.ones((2, 4, 3)))",
-            "Residual(Conv(3, 2, strides=4))(np.ones((2, 4, 3)))",
-            "Residual(keras.layers.GRU(3, return_state=True))(np.ones((2, 4, 3)))",
+            lambda Residual, Conv: Residual(Conv(1, 1))(np.ones((2, 4, 3))),
+            lambda Residual, Conv: Residual(Conv(3, 2, strides=4))(np.ones((2, 4, 3))),
+            lambda Residual, kit: Residual(kit.layers.GRU(3, return_state=True))(
+                np.ones((2, 4, 3))
+            ),
         ],
         "In decoding": [
-            "Residual(keras.layers.Dense(1)).initial_state(1, step_shape=[1])",
-            "Residual(Conv(1, 1), norm='instance').initial_state(1, step_shape=[1])",
+            lambda Residual, kit: Residual(kit.layers.Dense(1)).initial_state(1, step_shape=[1]),
+            lambda Residual, Conv: Residual(Conv(1, 1), norm="instance").initial_state(
+                1, step_shape=[1]
+            ),
         ],
     },
-    accepts={
-        "Ragged inputs work": (
-            "np.testing.assert_allclose(Residual(keras.layers.ReLU())(tf.ragged.constant("
-            "[[[1.0, 3.0]], [], [[2.0, 0.0]]], ragged_rank=1)).values, [[1, 4], [3, 0]], 1e-5)"
-        ),
-    },
+    accepts={"Ragged inputs work": _normalize_ragged_rows},
     causal=lambda layer, norm: layer is _CAUSAL and norm != "Instance",
 )
 class Residual(Decoder):

@@ -139,38 +139,52 @@ def steps_causally(rank: int, kernel_size: Sizes, padding: Padding) -> bool:
     return bool(per_axis(padding, rank)[0] == "causal" or per_axis(kernel_size, rank)[0] == 1)
 
 
-def decoding_refusals(layer: Callable[[str], str]) -> dict[str, list[str]]:
-    """The triggers that decoders share. `layer` writes one with 2 taps and the given keywords."""
-    causal, strided = layer("padding='causal'"), layer("padding='causal', strides=2")
+def decoding_refusals(*arguments: Any, **options: Any) -> dict[str, list[Callable[..., Any]]]:
+    """The triggers that decoders share. The arguments are those of a layer with 2 taps."""
 
-    def stepping(decoder: str, x: str, state: str = "c.initial_state(1, step_shape=[1])") -> str:
-        return f"(c := {decoder}).step(np.ones({x}), {state})"
+    def make(target: Any, built_for: Any = None, **keywords: Any) -> Any:
+        layer = target(*arguments, **options, **keywords)
+        if built_for:
+            layer.build(built_for)
+        return layer
+
+    def causal(target: Any, built_for: Any = None, **keywords: Any) -> Any:
+        return make(target, built_for, padding="causal", **keywords)
+
+    def start(layer: Any) -> Any:
+        return layer.initial_state(1, step_shape=[1])
+
+    def stepping(
+        x: Shape, state: Callable[[Any], Any] = start, **keywords: Any
+    ) -> Callable[..., Any]:
+        return lambda target: (layer := causal(target, **keywords)).step(np.ones(x), state(layer))
 
     return {
         "`padding` on axis 1": [
-            f"{layer('')}.initial_state(1, step_shape=[1])",
-            layer("padding=('valid', 'causal')") + ".initial_state(1, step_shape=[4, 1])",
-            f"(c := {layer('')}).build((1, 4, 1)) or "
-            f"c.step(np.ones((1, 1, 1)), {causal}.initial_state(1, step_shape=[1]))",
+            lambda target: start(make(target)),
+            lambda target: make(target, padding=("valid", "causal")).initial_state(
+                1, step_shape=[4, 1]
+            ),
+            lambda target: make(target, (1, 4, 1)).step(np.ones((1, 1, 1)), start(causal(target))),
         ],
         "`batch_size` or `step_shape`": [
-            f"{causal}.initial_state(1)",
-            f"{causal}.initial_state(-1, step_shape=[1])",
-            f"{causal}.initial_state(1, step_shape=1)",
-            f"{causal}.initial_state(1, step_shape=[0])",
-            f"(c := {causal}).build((1, 4, None, 1)) or c.initial_state(1)",
-            f"(c := {causal}).build((1, 4, 1)) or c.initial_state(1, step_shape=[2])",
-            f"(c := {causal}).build((1, 4, 1)) or c.initial_state(1, step_shape=[1, 1])",
+            lambda target: causal(target).initial_state(1),
+            lambda target: causal(target).initial_state(-1, step_shape=[1]),
+            lambda target: causal(target).initial_state(1, step_shape=1),
+            lambda target: causal(target).initial_state(1, step_shape=[0]),
+            lambda target: causal(target, (1, 4, None, 1)).initial_state(1),
+            lambda target: causal(target, (1, 4, 1)).initial_state(1, step_shape=[2]),
+            lambda target: causal(target, (1, 4, 1)).initial_state(1, step_shape=[1, 1]),
         ],
         "`x` or `state`": [
-            f"{causal}.step(np.ones((1, 1, 1)), np.zeros((1, 1, 1)))",
-            stepping(causal, "(1, 1)"),
-            stepping(causal, "(1, 1, 2)"),
-            stepping(causal, "(1, 0, 1)"),
-            stepping(causal, "(2, 1, 1)"),
-            stepping(strided, "(1, 3, 1)"),
-            stepping(causal, "(1, 1, 1)", "None"),
-            stepping(causal, "(1, 1, 1)", "[c.initial_state(1, step_shape=[1])] * 2"),
-            stepping(causal, "(1, 1, 4, 1)", "c.initial_state(1, step_shape=[5, 1])"),
+            stepping((1, 1, 1), lambda layer: np.zeros((1, 1, 1))),
+            stepping((1, 1)),
+            stepping((1, 1, 2)),
+            stepping((1, 0, 1)),
+            stepping((2, 1, 1)),
+            stepping((1, 3, 1), strides=2),
+            stepping((1, 1, 1), lambda layer: None),
+            stepping((1, 1, 1), lambda layer: [start(layer)] * 2),
+            stepping((1, 1, 4, 1), lambda layer: layer.initial_state(1, step_shape=[5, 1])),
         ],
     }

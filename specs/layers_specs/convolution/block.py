@@ -1,13 +1,13 @@
 """The spec of the convolution block."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
-from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, spec
+from layers_specs import Array, Kit, Layer, Result, Shape, Weight, Weights, choice, spec
 from layers_specs._layout import DATA_FORMATS
 from layers_specs.convolution._shared import (
     ACTIVATION_LAYER,
@@ -75,24 +75,45 @@ def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.Search
     return st.tuples(*[one_or_per_axis(entry, rank)] * depth)
 
 
-def _causal_block(norm: str) -> str:
-    return f"ConvBlock(2, kernel_sizes=[2], padding='causal', norm={norm})"
+# Each takes the kit, and makes a layer to serve as `norm`.
+_MakeNorm = Callable[[Kit], Any]
 
 
-def _formula(text: str) -> str:
-    return f"keras.layers.Lambda(lambda x: {text})"
+def _called(norm: _MakeNorm) -> Callable[..., Any]:
+    def trigger(ConvBlock: Any, kit: Kit) -> None:
+        ConvBlock(2, kernel_sizes=[2], padding="causal", norm=norm(kit))(np.ones((1, 4, 2)))
+
+    return trigger
 
 
-_CALL, _DECODE = "(np.ones((1, 4, 2)))", ".initial_state(1, step_shape=[2])"
-_MASKED_CALL = "(np.ones((1, 5, 2)), mask=np.ones((1, 5), bool))"
+def _called_with_a_mask(norm: _MakeNorm) -> Callable[..., Any]:
+    def trigger(ConvBlock: Any, kit: Kit) -> None:
+        block = ConvBlock(2, kernel_sizes=[3], norm=norm(kit))
+        block(np.ones((1, 5, 2)), mask=np.ones((1, 5), bool))
+
+    return trigger
+
+
+def _decoded(norm: _MakeNorm, taps: int, **keywords: Any) -> Callable[..., Any]:
+    def trigger(ConvBlock: Any, kit: Kit) -> None:
+        block = ConvBlock(2, kernel_sizes=[taps], norm=norm(kit), **keywords)
+        block.initial_state(1, step_shape=[2])
+
+    return trigger
+
+
+def _formula(function: Callable[[Any, Any], Any]) -> _MakeNorm:
+    return lambda kit: kit.layers.Lambda(lambda x: function(kit.ops, x))
+
+
 # Other steps change these by rounding alone, or not at all.
-_STEPWISE_NORMS = [
-    _formula("tf.sqrt(-tf.exp(x))"),
-    _formula("1e-5 * tf.tanh(tf.reduce_sum(x, 1, keepdims=True)) + 0 * x"),
-    "keras.layers.Dropout(0.5)",
-    "keras.layers.BatchNormalization()",
+_STEPWISE_NORMS: list[_MakeNorm] = [
+    _formula(lambda ops, x: ops.sqrt(-ops.exp(x))),
+    _formula(lambda ops, x: 1e-5 * ops.tanh(ops.sum(x, 1, keepdims=True)) + 0 * x),
+    lambda kit: kit.layers.Dropout(0.5),
+    lambda kit: kit.layers.BatchNormalization(),
 ]
-_FAINT_LEAK = _formula("x + 0.01 * tf.reduce_mean(x, 1, keepdims=True)")
+_FAINT_LEAK = _formula(lambda ops, x: x + 0.01 * ops.mean(x, 1, keepdims=True))
 
 
 @spec(
@@ -118,74 +139,85 @@ _FAINT_LEAK = _formula("x + 0.01 * tf.reduce_mean(x, 1, keepdims=True)")
     },
     raises={
         "`data_format` is unknown": {"data_format": "NCHW"},
-        "counts its axis from the end": (
-            "ConvBlock(2, kernel_sizes=[1], data_format='channels_first', norm=LayerNorm())"
+        "counts its axis from the end": lambda ConvBlock, LayerNorm: ConvBlock(
+            2, kernel_sizes=[1], data_format="channels_first", norm=LayerNorm()
         ),
         "`kernel_sizes` is not a list": [
-            "ConvBlock(1, kernel_sizes=3)",
-            "ConvBlock(1, kernel_sizes=[])",
-            "ConvBlock(1, kernel_sizes=[3, 0])",
-            "ConvBlock(1, kernel_sizes=[(3, 3), (3,)])",
-            "ConvBlock(1, kernel_sizes=[3], dilation_rates=0)",
-            "ConvBlock(1, kernel_sizes=[3, 3], dilation_rates=[1, 2, 4])",
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=3),
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[]),
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[3, 0]),
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[(3, 3), (3,)]),
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[3], dilation_rates=0),
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[3, 3], dilation_rates=[1, 2, 4]),
         ],
         "`norm` is not": [
-            "ConvBlock(1, kernel_sizes=[3], norm='lair')",
-            "ConvBlock(12, kernel_sizes=[3], norm='group')",
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[3], norm="lair"),
+            lambda ConvBlock: ConvBlock(12, kernel_sizes=[3], norm="group"),
         ],
         "pools an example over a causal axis": [
-            "ConvBlock(8, kernel_sizes=[3], padding='causal', norm='group')",
-            "ConvBlock(2, kernel_sizes=[3], padding=('same', 'causal'), norm='Instance')",
-            "ConvBlock(2, kernel_sizes=[3], padding='causal', norm=GroupNorm(1))",
-            "ConvBlock(2, kernel_sizes=[3], padding='causal', norm=keras.layers.Reshape((5, 2)))"
-            "(np.ones((1, 5, 2)))",
-            "ConvBlock(2, kernel_sizes=[3], padding='causal', norm=LayerNorm(axis=(1, 2)))"
-            "(np.ones((1, 4, 2)))",
-            "ConvBlock(2, kernel_sizes=[3], padding=('same', 'causal'), norm=LayerNorm(axis=2))"
-            "(np.ones((1, 4, 4, 2)))",
-            "ConvBlock(2, kernel_sizes=[3], padding='causal', "
-            "norm=keras.layers.GroupNormalization(1))",
-            _causal_block(_FAINT_LEAK) + _CALL,
-            _causal_block("keras.layers.LayerNormalization((1, 2), gamma_initializer='zeros')")
-            + _CALL,
+            lambda ConvBlock: ConvBlock(8, kernel_sizes=[3], padding="causal", norm="group"),
+            lambda ConvBlock: ConvBlock(
+                2, kernel_sizes=[3], padding=("same", "causal"), norm="Instance"
+            ),
+            lambda ConvBlock, GroupNorm: ConvBlock(
+                2, kernel_sizes=[3], padding="causal", norm=GroupNorm(1)
+            ),
+            lambda ConvBlock, kit: ConvBlock(
+                2, kernel_sizes=[3], padding="causal", norm=kit.layers.Reshape((5, 2))
+            )(np.ones((1, 5, 2))),
+            lambda ConvBlock, LayerNorm: ConvBlock(
+                2, kernel_sizes=[3], padding="causal", norm=LayerNorm(axis=(1, 2))
+            )(np.ones((1, 4, 2))),
+            lambda ConvBlock, LayerNorm: ConvBlock(
+                2, kernel_sizes=[3], padding=("same", "causal"), norm=LayerNorm(axis=2)
+            )(np.ones((1, 4, 4, 2))),
+            lambda ConvBlock, kit: ConvBlock(
+                2, kernel_sizes=[3], padding="causal", norm=kit.layers.GroupNormalization(1)
+            ),
+            _called(_FAINT_LEAK),
+            _called(lambda kit: kit.layers.LayerNormalization((1, 2), gamma_initializer="zeros")),
         ],
         "pools masked positions": [
-            f"ConvBlock(2, kernel_sizes=[3], norm={norm}){_MASKED_CALL}"
-            for norm in (
-                "keras.layers.GroupNormalization(1)",
-                "keras.layers.Reshape((5, 2))",
-                _FAINT_LEAK,
-            )
+            _called_with_a_mask(lambda kit: kit.layers.GroupNormalization(1)),
+            _called_with_a_mask(lambda kit: kit.layers.Reshape((5, 2))),
+            _called_with_a_mask(_FAINT_LEAK),
         ],
         "`separable` or `activate_first`": [
-            "ConvBlock(1, kernel_sizes=[3], separable='no')",
-            "ConvBlock(1, kernel_sizes=[3], activate_first=2)",
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[3], separable="no"),
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[3], activate_first=2),
         ],
         "that `Conv` refuses": [
-            "ConvBlock(0, kernel_sizes=[3])",
-            "ConvBlock(1, kernel_sizes=[3], padding='full')",
-            "ConvBlock(1, kernel_sizes=[(3, 3)], strides=(1,))",
-            "ConvBlock(1, kernel_sizes=[(3, 3)], padding=('same',))",
-            "ConvBlock(1, kernel_sizes=[3, 3], padding='valid')(np.ones((1, 4, 1)))",
-            "ConvBlock(1, kernel_sizes=[3], strides=2)(np.ones((1, 2, 1)), mask=np.ones((1, 2)))",
-        ],
-        **decoding_refusals(lambda keywords: f"ConvBlock(1, kernel_sizes=[2], {keywords})"),
-        "`norm` or `activation` looks at other steps": [
-            "ConvBlock(2, kernel_sizes=[1], norm='instance').initial_state(1, step_shape=[1])",
-            "ConvBlock(2, kernel_sizes=[1], norm=LayerNorm(axis=1, center=False, scale=False))"
-            ".initial_state(1, step_shape=[1])",
-            "ConvBlock(2, kernel_sizes=[3], padding='causal', "
-            "activation=lambda x: keras.ops.cumsum(x, 1)).initial_state(1, step_shape=[1])",
-            *(
-                f"ConvBlock(2, kernel_sizes=[1], norm={norm}){_DECODE}"
-                for norm in (_FAINT_LEAK, "keras.layers.Reshape((4, 2))")
+            lambda ConvBlock: ConvBlock(0, kernel_sizes=[3]),
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[3], padding="full"),
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[(3, 3)], strides=(1,)),
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[(3, 3)], padding=("same",)),
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[3, 3], padding="valid")(
+                np.ones((1, 4, 1))
             ),
+            lambda ConvBlock: ConvBlock(1, kernel_sizes=[3], strides=2)(
+                np.ones((1, 2, 1)), mask=np.ones((1, 2))
+            ),
+        ],
+        **decoding_refusals(1, kernel_sizes=[2]),
+        "`norm` or `activation` looks at other steps": [
+            lambda ConvBlock: ConvBlock(2, kernel_sizes=[1], norm="instance").initial_state(
+                1, step_shape=[1]
+            ),
+            lambda ConvBlock, LayerNorm: ConvBlock(
+                2, kernel_sizes=[1], norm=LayerNorm(axis=1, center=False, scale=False)
+            ).initial_state(1, step_shape=[1]),
+            lambda ConvBlock, kit: ConvBlock(
+                2, kernel_sizes=[3], padding="causal", activation=lambda x: kit.ops.cumsum(x, 1)
+            ).initial_state(1, step_shape=[1]),
+            _decoded(_FAINT_LEAK, 1),
+            _decoded(lambda kit: kit.layers.Reshape((4, 2)), 1),
         ],
     },
     accepts={
         "pools an example over a causal axis": [
-            *(_causal_block(norm) + use for norm in _STEPWISE_NORMS for use in (_CALL, _DECODE)),
-            _causal_block(_formula("tf.cumsum(x, 1)")) + _CALL,
+            *map(_called, _STEPWISE_NORMS),
+            *(_decoded(norm, 2, padding="causal") for norm in _STEPWISE_NORMS),
+            _called(_formula(lambda ops, x: ops.cumsum(x, 1))),
         ],
     },
     # Keras's batch norm scales `x` and the mean apart, by up to 1 / sqrt(epsilon), then subtracts.

@@ -11,12 +11,15 @@ from layers_specs import Array, spec
     utility=True,
     raises={
         "`axis` holds": [
-            "ZeroMean(axis=0.5)",
-            "ZeroMean(axis=())",
-            "ZeroMean(axis=3)(np.ones((2, 2, 2)))",
-            "ZeroMean(axis=(0, -3))(np.ones((2, 2, 2)))",
+            lambda ZeroMean: ZeroMean(axis=0.5),
+            lambda ZeroMean: ZeroMean(axis=()),
+            lambda ZeroMean: ZeroMean(axis=3)(np.ones((2, 2, 2))),
+            lambda ZeroMean: ZeroMean(axis=(0, -3))(np.ones((2, 2, 2))),
         ],
-        "single entry": ["ZeroMean()(np.ones((1, 1, 4, 4)))", "ZeroMean()(np.ones((4, 4)))"],
+        "single entry": [
+            lambda ZeroMean: ZeroMean()(np.ones((1, 1, 4, 4))),
+            lambda ZeroMean: ZeroMean()(np.ones((4, 4))),
+        ],
     },
 )
 class ZeroMean:

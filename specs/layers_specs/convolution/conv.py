@@ -1,12 +1,13 @@
 """The spec of the convolution layer."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
-from layers_specs import Array, Result, Shape, Weight, Weights, choice, spec
+from layers_specs import Array, Kit, Result, Shape, Weight, Weights, choice, spec
 from layers_specs._layout import DATA_FORMATS
 from layers_specs.convolution._shared import (
     ACTIVATION_LAYER,
@@ -46,6 +47,22 @@ def _take_or_zero(x: Array, positions: Array, axis: int) -> Array:
     return np.where(inside.reshape(-1, *[1] * (x.ndim - axis - 1)), taken, 0)
 
 
+def _too_short(kernel_size: Sizes, shape: list[int | None]) -> Callable[..., None]:
+    """A trigger that traces the layer for `shape`, and then gives the unknown axis a size of 2."""
+
+    def trigger(Conv: Any, kit: Kit) -> None:
+        traced = kit.traced(Conv(1, kernel_size, padding="valid"), shape)
+        traced(kit.ops.ones([size or 2 for size in shape]))
+
+    return trigger
+
+
+def _step_from_a_float64_state(Conv: Any, kit: Kit) -> None:
+    layer = Conv(1, 2, padding="causal")
+    state = kit.ops.convert_to_numpy(layer.initial_state(1, step_shape=[1]))
+    layer.step(np.ones((1, 1, 1)), state.astype("float64"))
+
+
 @spec(
     cases={
         "rank": choice(1, 2, 3),
@@ -68,54 +85,53 @@ def _take_or_zero(x: Array, positions: Array, axis: int) -> Array:
     raises={
         "`data_format` is unknown": {"data_format": "NCHW"},
         "is not a positive whole number": [
-            "Conv(0, 3)",
-            "Conv(1, (3, 0))",
-            "Conv(1, 3, strides=1.5)",
-            "Conv(1, 3, dilation_rate=-1)",
-            "Conv(1, 3, groups=0)",
+            lambda Conv: Conv(0, 3),
+            lambda Conv: Conv(1, (3, 0)),
+            lambda Conv: Conv(1, 3, strides=1.5),
+            lambda Conv: Conv(1, 3, dilation_rate=-1),
+            lambda Conv: Conv(1, 3, groups=0),
         ],
-        "`padding` or `activation`": ["Conv(1, 3, padding='full')", "Conv(1, 3, activation='rlu')"],
-        "`separable` or `use_bias`": ["Conv(1, 3, separable='no')", "Conv(1, 3, use_bias=2)"],
+        "`padding` or `activation`": [
+            lambda Conv: Conv(1, 3, padding="full"),
+            lambda Conv: Conv(1, 3, activation="rlu"),
+        ],
+        "`separable` or `use_bias`": [
+            lambda Conv: Conv(1, 3, separable="no"),
+            lambda Conv: Conv(1, 3, use_bias=2),
+        ],
         "are not for one number of axes": [
-            "Conv(1, ())",
-            "Conv(1, (3, 3, 3, 3))",
-            "Conv(1, (3, 3), strides=(1, 1, 1))",
-            "Conv(1, 3, padding=('same',), dilation_rate=(1, 1))",
+            lambda Conv: Conv(1, ()),
+            lambda Conv: Conv(1, (3, 3, 3, 3)),
+            lambda Conv: Conv(1, (3, 3), strides=(1, 1, 1)),
+            lambda Conv: Conv(1, 3, padding=("same",), dilation_rate=(1, 1)),
         ],
         "`groups` does not divide": [
-            "Conv(3, 1, groups=2)",
-            "Conv(2, 1, groups=2)(np.ones((1, 4, 3)))",
+            lambda Conv: Conv(3, 1, groups=2),
+            lambda Conv: Conv(2, 1, groups=2)(np.ones((1, 4, 3))),
         ],
         "without `separable`": [
-            "Conv(1, 3, depthwise_initializer='ones')",
-            "Conv(1, 3, pointwise_regularizer='l2')",
+            lambda Conv: Conv(1, 3, depthwise_initializer="ones"),
+            lambda Conv: Conv(1, 3, pointwise_regularizer="l2"),
         ],
         "`inputs` does not have": [
-            "Conv(1, 3)(np.ones((2, 3)))",
-            "Conv(1, 1)(np.ones((1, 1, 1, 1, 1, 1)))",
-            "Conv(1, 3)(np.ones((1, 0, 1)))",
-            "Conv(1, 3)(np.ones((1, 4, 0)))",
-            "Conv(1, (3, 3))(np.ones((1, 4, 1)))",
-            "Conv(1, 3, padding='valid', dilation_rate=2)(np.ones((1, 4, 1)))",
+            lambda Conv: Conv(1, 3)(np.ones((2, 3))),
+            lambda Conv: Conv(1, 1)(np.ones((1, 1, 1, 1, 1, 1))),
+            lambda Conv: Conv(1, 3)(np.ones((1, 0, 1))),
+            lambda Conv: Conv(1, 3)(np.ones((1, 4, 0))),
+            lambda Conv: Conv(1, (3, 3))(np.ones((1, 4, 1))),
+            lambda Conv: Conv(1, 3, padding="valid", dilation_rate=2)(np.ones((1, 4, 1))),
         ],
-        "turns out too short": [
-            f"tf.function(Conv(1, {size}, padding='valid'), [tf.TensorSpec({shape})])"
-            f"(tf.ones([n or 2 for n in {shape}]))"
-            for size, shape in [(3, [1, None, 1]), ((2, 3), [1, 4, None, 1])]
-        ],
+        "turns out too short": [_too_short(3, [1, None, 1]), _too_short((2, 3), [1, 4, None, 1])],
         "`mask` has another shape": [
-            "Conv(1, 3)(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool))",
-            "Conv(1, 3, strides=2)(np.ones((1, 4, 1)), mask=np.ones((1, 4), bool))",
+            lambda Conv: Conv(1, 3)(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool)),
+            lambda Conv: Conv(1, 3, strides=2)(np.ones((1, 4, 1)), mask=np.ones((1, 4), bool)),
         ],
-        **decoding_refusals(lambda keywords: f"Conv(1, 2, {keywords})"),
-        "`activation` looks at other steps": (
-            "Conv(1, 1, activation=keras.layers.Softmax(1)).initial_state(1, step_shape=[1])"
-        ),
+        **decoding_refusals(1, 2),
+        "`activation` looks at other steps": lambda Conv, kit: Conv(
+            1, 1, activation=kit.layers.Softmax(1)
+        ).initial_state(1, step_shape=[1]),
     },
-    accepts={
-        "`x` or `state`": "(c := Conv(1, 2, padding='causal')).step("
-        "np.ones((1, 1, 1)), np.asarray(c.initial_state(1, step_shape=[1]), 'float64'))"
-    },
+    accepts={"`x` or `state`": _step_from_a_float64_state},
     takes_mask=keeps_alignment,
     causal=steps_causally,
 )

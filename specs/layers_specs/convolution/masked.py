@@ -35,18 +35,26 @@ from layers_specs.convolution.conv import Conv
     },
     raises={
         "`data_format` is unknown": {"data_format": "NCHW"},
-        "is not a positive whole number": ["MaskedConv(0, 3)", "MaskedConv(1, 3, colors=0)"],
-        "`kernel_size` is not odd": ["MaskedConv(1, 2)", "MaskedConv(1, (3, 4))"],
+        "is not a positive whole number": [
+            lambda MaskedConv: MaskedConv(0, 3),
+            lambda MaskedConv: MaskedConv(1, 3, colors=0),
+        ],
+        "`kernel_size` is not odd": [
+            lambda MaskedConv: MaskedConv(1, 2),
+            lambda MaskedConv: MaskedConv(1, (3, 4)),
+        ],
         "`mask_type` or `activation`": [{"mask_type": "C"}, {"activation": "rlu"}, {"use_bias": 2}],
         "`colors` does not divide": [
-            "MaskedConv(4, 3, colors=3)",
-            "MaskedConv(3, 3, colors=3)(np.ones((1, 2, 2, 4)))",
+            lambda MaskedConv: MaskedConv(4, 3, colors=3),
+            lambda MaskedConv: MaskedConv(3, 3, colors=3)(np.ones((1, 2, 2, 4))),
         ],
         "`inputs` does not have": [
-            "MaskedConv(1, 3)(np.ones((2, 3)))",
-            "MaskedConv(1, (3, 3))(np.ones((1, 4, 1)))",
+            lambda MaskedConv: MaskedConv(1, 3)(np.ones((2, 3))),
+            lambda MaskedConv: MaskedConv(1, (3, 3))(np.ones((1, 4, 1))),
         ],
-        "`mask` has another shape": "MaskedConv(1, 3)(np.ones((2, 4, 1)), mask=np.ones((1, 4)))",
+        "`mask` has another shape": lambda MaskedConv: MaskedConv(1, 3)(
+            np.ones((2, 4, 1)), mask=np.ones((1, 4))
+        ),
     },
     causal=True,
 )

@@ -1,5 +1,6 @@
 """The spec of the partial convolution."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -28,8 +29,9 @@ def _holes(rng: np.random.Generator, shape: Shape) -> Array:
     return (rng.random(shape) < 0.6).astype(np.float32)
 
 
-def _on(*shapes: Shape, keywords: str = "") -> str:
-    return f"PartialConv(1, 3)([np.ones(shape) for shape in {shapes}], {keywords})"
+def _on(*shapes: Shape, **keywords: Any) -> Callable[..., Any]:
+    """A trigger that calls the layer on a list of inputs of `shapes`."""
+    return lambda PartialConv: PartialConv(1, 3)([np.ones(shape) for shape in shapes], **keywords)
 
 
 @spec(
@@ -52,21 +54,21 @@ def _on(*shapes: Shape, keywords: str = "") -> str:
     raises={
         "`data_format` is unknown": {"data_format": "NCHW"},
         "`Conv` would refuse": [
-            "PartialConv(0, 3)",
-            "PartialConv(1, (3, 3), strides=(1, 1, 1))",
-            "PartialConv(1, 3, padding='full')",
-            "PartialConv(1, 3, use_bias='no')",
-            "PartialConv(1, 3, activation='rlu')",
+            lambda PartialConv: PartialConv(0, 3),
+            lambda PartialConv: PartialConv(1, (3, 3), strides=(1, 1, 1)),
+            lambda PartialConv: PartialConv(1, 3, padding="full"),
+            lambda PartialConv: PartialConv(1, 3, use_bias="no"),
+            lambda PartialConv: PartialConv(1, 3, activation="rlu"),
         ],
         "`inputs` is not a list": [
-            "PartialConv(1, 3)(np.ones((2, 4, 1)))",
+            lambda PartialConv: PartialConv(1, 3)(np.ones((2, 4, 1))),
             _on((2, 4, 1)),
             _on((2, 4), (2, 4)),
             _on((2, 4, 3), (2, 4, 2)),
             _on((2, 4, 3), (1, 4, 1)),
             _on((2, 4, 3), (2, 1)),
         ],
-        "`mask` has another shape": _on((2, 4, 1), (2, 4, 1), keywords="mask=np.ones((1, 4))"),
+        "`mask` has another shape": _on((2, 4, 1), (2, 4, 1), mask=np.ones((1, 4))),
     },
     takes_mask=keeps_alignment,
     causal=steps_causally,

@@ -32,22 +32,29 @@ from layers_specs.convolution._shared import (
     },
     raises={
         "`data_format` is unknown": {"data_format": "NCHW"},
-        "is not a positive whole number": ["Pool(0)", "Pool((2, 1.5))", "Pool(2, strides=0)"],
-        "`padding` or `mode`": ["Pool(2, padding='full')", "Pool(2, mode='min')"],
+        "is not a positive whole number": [
+            lambda Pool: Pool(0),
+            lambda Pool: Pool((2, 1.5)),
+            lambda Pool: Pool(2, strides=0),
+        ],
+        "`padding` or `mode`": [
+            lambda Pool: Pool(2, padding="full"),
+            lambda Pool: Pool(2, mode="min"),
+        ],
         "are not for one number of axes": [
-            "Pool((2, 2, 2, 2))",
-            "Pool((2, 2), strides=(1, 1, 1))",
-            "Pool((2, 2), padding=('same',))",
+            lambda Pool: Pool((2, 2, 2, 2)),
+            lambda Pool: Pool((2, 2), strides=(1, 1, 1)),
+            lambda Pool: Pool((2, 2), padding=("same",)),
         ],
         "`inputs` does not have": [
-            "Pool(2)(np.ones((2, 3)))",
-            "Pool((2, 2))(np.ones((1, 4, 1)))",
-            "Pool(3)(np.ones((1, 2, 1)))",
-            "Pool(3, padding='same')(np.ones((1, 0, 1)))",
+            lambda Pool: Pool(2)(np.ones((2, 3))),
+            lambda Pool: Pool((2, 2))(np.ones((1, 4, 1))),
+            lambda Pool: Pool(3)(np.ones((1, 2, 1))),
+            lambda Pool: Pool(3, padding="same")(np.ones((1, 0, 1))),
         ],
         "`mask` has another shape": [
-            "Pool(2)(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool))",
-            "Pool(2, padding='same')(np.ones((1, 4, 1)), mask=np.ones((1, 4), bool))",
+            lambda Pool: Pool(2)(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool)),
+            lambda Pool: Pool(2, padding="same")(np.ones((1, 4, 1)), mask=np.ones((1, 4), bool)),
         ],
     },
     takes_mask=lambda rank, pool_size, strides, padding: keeps_alignment(
@@ -63,7 +70,7 @@ class Pool(Layer):
     the mean. A window that holds a real NaN gives NaN.
 
     The gradient of a maximum goes to the first of equal values. Its second-order gradients are
-    right under XLA too, where TensorFlow's own op confuses values that are within 1% of each other.
+    right under XLA too, where the stock op confuses values that are within 1% of each other.
 
     Inputs too short for one `"valid"` output are an error. Where a graph learns their length only
     at run time, it is an `InvalidArgumentError`, or an empty result under XLA.

@@ -5,16 +5,18 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from layers_specs import spec
+import numpy as np
 
-_BAD_FREQUENCIES = ("0", "1.5", "'batch'", "True")
+from layers_specs import Kit, spec
+
+_BAD_FREQUENCIES = (0, 1.5, "batch", True)
 
 
 @spec(
     utility=True,
     raises={
-        "not a path": ["GradientMonitor(None)", "GradientMonitor('')"],
-        "is neither": [f"GradientMonitor('logs', update_freq={f})" for f in _BAD_FREQUENCIES],
+        "not a path": [{"log_dir": None}, {"log_dir": ""}],
+        "is neither": [{"log_dir": "logs", "update_freq": bad} for bad in _BAD_FREQUENCIES],
     },
 )
 @dataclasses.dataclass
@@ -48,9 +50,9 @@ class GradientMonitor:
 
     Methods:
         log: `log(gradients, variables, step)` writes the same for a custom loop, whenever it is
-            called: eagerly, or in a `tf.function` without XLA. It leaves out a gradient of `None`,
-            and undoes no loss scaling. It sums over replicas inside `strategy.run`, and inside
-            `strategy.scope()` when given what that returned.
+            called: eagerly, or in a traced function without XLA. It leaves out a gradient of
+            `None`, and undoes no loss scaling. It sums over replicas inside `strategy.run`, and
+            inside `strategy.scope()` when given what that returned.
 
     Raises:
         ValueError: If `log_dir` is not a path.
@@ -62,22 +64,27 @@ class GradientMonitor:
     update_freq: int | str = "epoch"
 
 
-_UNKNOWN_METRIC = """
-model = keras.Sequential([keras.layers.Dense(1)])
-model.compile("sgd", "mse", run_eagerly=True)
-model.fit(np.ones((1, 1)), np.ones((1, 1)), verbose=0, callbacks=[TunerCallback(max, "{}")])
-"""
+def _fit_monitoring(monitor: str) -> Callable[..., None]:
+    def trigger(TunerCallback: Any, kit: Kit) -> None:
+        model, ones = kit.sequential(kit.layers.Dense(1)), np.ones((1, 1))
+        model.compile("sgd", "mse", run_eagerly=True)
+        model.fit(ones, ones, verbose=0, callbacks=[TunerCallback(max, monitor)])
+
+    return trigger
 
 
 @spec(
     utility=True,
     raises={
-        "not callable": "TunerCallback('loss')",
-        "is neither": [f"TunerCallback(max, 'loss', update_freq={f})" for f in _BAD_FREQUENCIES],
+        "not callable": {"report": "loss"},
+        "is neither": [
+            {"report": max, "monitor": "loss", "update_freq": bad} for bad in _BAD_FREQUENCIES
+        ],
         "does not log": [
-            *map(_UNKNOWN_METRIC.format, ("accuracy", "val_loss")),
-            "TunerCallback(max, update_freq=10)",
-            "TunerCallback(max, None)",
+            _fit_monitoring("accuracy"),
+            _fit_monitoring("val_loss"),
+            {"report": max, "update_freq": 10},
+            {"report": max, "monitor": None},
         ],
     },
 )

@@ -22,7 +22,12 @@ def _with_zeros(rng: np.random.Generator, shape: Shape) -> Array:
             rtol=1e-4,
         )
     },
-    raises={"real numbers": ["tensor_health(np.ones(2, complex))", "tensor_health(['one'])"]},
+    raises={
+        "real numbers": [
+            lambda tensor_health: tensor_health(np.ones(2, complex)),
+            lambda tensor_health: tensor_health(["one"]),
+        ]
+    },
 )
 def tensor_health(x: Array) -> Any:
     """Counts the entries of `x` by kind, and describes the finite ones.
@@ -31,7 +36,7 @@ def tensor_health(x: Array) -> Any:
     The variance is the biased one. Statistics are computed in at least float32, do not overflow
     unless the result does, and are within 1e-4 at a mean of 1e6 and unit spread. With no finite
     entry they are NaN. It works under XLA, and has no gradient. A subnormal number counts as zero
-    where TensorFlow flushes it, as it does on a CPU.
+    where the backend flushes it, as is usual on a CPU.
 
     Args:
         x: `Float[*dims]`. Or integers, booleans, a variable, or a sparse or ragged tensor. A
@@ -59,10 +64,11 @@ def tensor_health(x: Array) -> Any:
 @spec(
     utility=True,
     raises={
-        "not a Keras": "find_nonfinite(abs, np.ones((1, 2)))",
-        "no loss": "find_nonfinite(keras.layers.Dense(1), np.ones((1, 2)), np.ones((1, 1)))",
-        "inside a": "tf.function(lambda: find_nonfinite(keras.layers.ReLU(), 1.0), "
-        "autograph=False)()",
+        "not a Keras": {"model": abs, "x": np.ones((1, 2))},
+        "no loss": lambda find_nonfinite, kit: find_nonfinite(
+            kit.layers.Dense(1), np.ones((1, 2)), np.ones((1, 1))
+        ),
+        "inside a": lambda target, kit: kit.traced(lambda: target(kit.layers.ReLU(), 1.0))(),
     },
 )
 def find_nonfinite(
@@ -74,8 +80,8 @@ def find_nonfinite(
     statistics and seeds as they were. Outputs are looked at in the order that they are made, then
     the loss, then gradients from the last layer to the first, then those of the weights. The
     innermost layer is named, at any depth, and so is a bare op of a functional model. What a layer
-    computes between its sublayers counts as its own, as does all that it runs in a `tf.function`.
-    The inputs' own gradient is taken only if there are no trainable weights.
+    computes between its sublayers counts as its own, as does all that it runs in a traced
+    function. The inputs' own gradient is taken only if there are no trainable weights.
 
     Args:
         model: A Keras model or layer.
@@ -94,7 +100,7 @@ def find_nonfinite(
     Raises:
         TypeError: If `model` is not a Keras layer.
         ValueError: If `y` is given and `model` has no loss.
-        ValueError: If it is called inside a `tf.function`.
+        ValueError: If it is called inside a traced function.
 
     Examples:
         >>> log = keras.layers.Lambda(keras.ops.log, name="log")

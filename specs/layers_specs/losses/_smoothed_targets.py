@@ -30,7 +30,7 @@ BAD_TARGETS: list[dict[str, Any]] = [
     {"label_smoothing": -0.1},
     {"label_smoothing": 1.5},
     {"ignore_class": 0.5},
-    {"convention": "torch"},
+    {"convention": "uniform"},
 ]
 
 

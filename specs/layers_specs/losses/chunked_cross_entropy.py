@@ -1,12 +1,13 @@
 """Specs of cross entropy over a large vocabulary."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
-from layers_specs import Array, Hard, Layer, Shape, Weight, Weights, choice, spec
+from layers_specs import Array, Hard, Kit, Layer, Shape, Weight, Weights, choice, spec
 from layers_specs.losses._smoothed_targets import (
     BAD_TARGETS,
     TARGET_CASES,
@@ -29,12 +30,12 @@ _BAD_OPTIONS = [*BAD_TARGETS, {"chunk_size": 0}]
     raises={
         "an option is out of range": [*_BAD_OPTIONS, *({"soft_cap": x} for x in (0, -1, np.inf))],
         "do not fit together": [
-            "chunked_cross_entropy([0, 1], [[1.0]], [[1.0], [2.0]])",
-            "chunked_cross_entropy([0], [[1.0]], [[1.0, 2.0]])",
-            "chunked_cross_entropy([0], [[1.0]], [[1.0], [2.0]], bias=[1.0])",
+            lambda target: target([0, 1], [[1.0]], [[1.0], [2.0]]),
+            lambda target: target([0], [[1.0]], [[1.0, 2.0]]),
+            lambda target: target([0], [[1.0]], [[1.0], [2.0]], bias=[1.0]),
         ],
-        "too narrow a float": (
-            "chunked_cross_entropy(tf.zeros(1, 'bfloat16'), tf.ones((1, 2)), tf.ones((300, 2)))"
+        "too narrow a float": lambda target, kit: target(
+            kit.tensor([0], "bfloat16"), kit.ops.ones((1, 2)), kit.ops.ones((300, 2))
         ),
         "neither a word nor": [
             {"vocabulary": 4, "ignore_class": None, "y_true": constant(label)}
@@ -129,13 +130,18 @@ def _head_weights(rng: np.random.Generator, shape: Shape, labels: Any, weighted:
     return rng.uniform(0.1, 2, shape) * (rng.random(shape) < 0.8)
 
 
-_MIXES_POSITIONS = """
-class Mixing(keras.layers.ReversibleEmbedding):
-    def call(self, inputs, reverse=False):
-        return super().call(tf.cumsum(inputs, 1) if reverse else inputs, reverse)
+def _tie_to_an_embedding_that_mixes_positions(CrossEntropyHead: Any, kit: Kit) -> None:
+    stock: Any = kit.layers.ReversibleEmbedding
 
-CrossEntropyHead(5, embedding=Mixing(5, 2))(np.ones((1, 3, 2)), np.ones((1, 3)))
-"""
+    class Mixing(stock):
+        def call(self, inputs: Any, reverse: bool = False) -> Any:
+            return super().call(kit.ops.cumsum(inputs, 1) if reverse else inputs, reverse)
+
+    CrossEntropyHead(5, embedding=Mixing(5, 2))(np.ones((1, 3, 2)), np.ones((1, 3)))
+
+
+def _head_given(**keywords: Any) -> Callable[..., Any]:
+    return lambda target: target(3)(np.ones((2, 5, 4)), np.ones((2, 5)), **keywords)
 
 
 @spec(
@@ -150,20 +156,23 @@ CrossEntropyHead(5, embedding=Mixing(5, 2))(np.ones((1, 3, 2)), np.ones((1, 3)))
     raises={
         "an option is out of range": [{"vocabulary_size": 0, "labels": None}, *_BAD_OPTIONS],
         "is not an embedding": [
-            "CrossEntropyHead(5, embedding=keras.layers.Dense(5))",
-            "CrossEntropyHead(5, embedding=keras.layers.Embedding(6, 2))",
-            "CrossEntropyHead(5, embedding=keras.layers.Embedding(5, 2))(np.ones((1, 3)))",
+            lambda CrossEntropyHead, kit: CrossEntropyHead(5, embedding=kit.layers.Dense(5)),
+            lambda CrossEntropyHead, kit: CrossEntropyHead(5, embedding=kit.layers.Embedding(6, 2)),
+            lambda CrossEntropyHead, kit: CrossEntropyHead(5, embedding=kit.layers.Embedding(5, 2))(
+                np.ones((1, 3))
+            ),
         ],
         "does not match the leading axes": [
-            f"CrossEntropyHead(3)(np.ones((2, 5, 4)), np.ones((2, 5)), {name}=np.ones(5))"
-            for name in ("mask", "sample_weight")
+            _head_given(mask=np.ones(5)),
+            _head_given(sample_weight=np.ones(5)),
         ],
-        "is given without": "CrossEntropyHead(3)(np.ones((2, 4)), sample_weight=np.ones(2))",
-        "cannot stay tied": (
-            "CrossEntropyHead.from_config("
-            "CrossEntropyHead(5, embedding=keras.layers.Embedding(5, 2)).get_config())"
+        "is given without": lambda CrossEntropyHead: CrossEntropyHead(3)(
+            np.ones((2, 4)), sample_weight=np.ones(2)
         ),
-        "each position by itself": _MIXES_POSITIONS,
+        "cannot stay tied": lambda CrossEntropyHead, kit: CrossEntropyHead.from_config(
+            CrossEntropyHead(5, embedding=kit.layers.Embedding(5, 2)).get_config()
+        ),
+        "each position by itself": _tie_to_an_embedding_that_mixes_positions,
         "neither a word nor": {"vocabulary_size": 4, "labels": constant(4)},
     },
     wide_output=True,

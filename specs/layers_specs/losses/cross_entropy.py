@@ -34,12 +34,14 @@ def _nan_where_ignored(rng: np.random.Generator, shape: Shape, y_true: Array) ->
     raises={
         "an option is out of range": BAD_TARGETS,
         "one label for each": [
-            "cross_entropy([0, 1], [[1.0, 2.0]])",
-            "cross_entropy([[0, 1]], [[1.0, 2.0]])",
-            "cross_entropy([0], [[]])",
-            "cross_entropy(0, 1.0)",
+            lambda cross_entropy: cross_entropy([0, 1], [[1.0, 2.0]]),
+            lambda cross_entropy: cross_entropy([[0, 1]], [[1.0, 2.0]]),
+            lambda cross_entropy: cross_entropy([0], [[]]),
+            lambda cross_entropy: cross_entropy(0, 1.0),
         ],
-        "too narrow a float": "cross_entropy(tf.zeros(1, 'bfloat16'), tf.ones((1, 300)))",
+        "too narrow a float": lambda cross_entropy, kit: cross_entropy(
+            kit.tensor([0], "bfloat16"), kit.ops.ones((1, 300))
+        ),
         "neither a class nor": _BAD_LABELS,
     },
     hard={
@@ -121,8 +123,12 @@ def cross_entropy(
     },
     raises={
         "an option is out of range": [*BAD_TARGETS, {"reduction": "median"}],
-        "one label for each": "CrossEntropyLoss()(np.eye(2), np.zeros((2, 2)))",
-        "too narrow a float": "CrossEntropyLoss()(tf.zeros(1, 'bfloat16'), tf.ones((1, 300)))",
+        "one label for each": lambda CrossEntropyLoss: CrossEntropyLoss()(
+            np.eye(2), np.zeros((2, 2))
+        ),
+        "too narrow a float": lambda CrossEntropyLoss, kit: CrossEntropyLoss()(
+            kit.tensor([0], "bfloat16"), kit.ops.ones((1, 300))
+        ),
         "`sample_weight` does not match": {
             "batch": 2,
             "positions": (3,),
@@ -150,7 +156,8 @@ class CrossEntropyLoss(Loss):
     dtype policy. Keras's `name` and `dtype` arguments are accepted too.
 
     The mean is over the whole batch, however replicas share it: what they return adds up to it. So
-    with several replicas, call it outside any `tf.function` or loop that is inside `strategy.run`.
+    with several replicas, call it outside any traced function or loop that is inside
+    `strategy.run`.
 
     Args:
         label_smoothing: As in `cross_entropy`.

@@ -11,11 +11,11 @@ def _tiny(rng: np.random.Generator, shape: Shape) -> Array:
 
 @spec(
     raises={
-        "is a scalar": "gaussian_kl_divergence(0.0, 0.0)",
+        "is a scalar": lambda target: target(0.0, 0.0),
         "does not broadcast": [
-            "gaussian_kl_divergence(np.zeros((2, 1)), np.zeros(2))",
-            "gaussian_kl_divergence(np.zeros((2, 3)), 0.0, prior_mean=np.zeros(2))",
-            "gaussian_kl_divergence(np.zeros(3), 0.0, prior_log_variance=np.zeros((2, 3)))",
+            lambda target: target(np.zeros((2, 1)), np.zeros(2)),
+            lambda target: target(np.zeros((2, 3)), 0.0, prior_mean=np.zeros(2)),
+            lambda target: target(np.zeros(3), 0.0, prior_log_variance=np.zeros((2, 3))),
         ],
     },
     hard={

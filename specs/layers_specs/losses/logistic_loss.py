@@ -30,10 +30,10 @@ _ONE_LOGISTIC = {"channels": 1, "components": 1, "log_scale_min": None, "value_r
     raises={
         **LOSS_RAISES,
         "same positions": [
-            "discretized_mix_logistic_loss(np.zeros((2, 1, 1)), np.zeros((2, 4, 3)))",
-            "discretized_mix_logistic_loss(np.zeros((2, 3)), np.zeros((2, 3, 10)))",
+            lambda target: target(np.zeros((2, 1, 1)), np.zeros((2, 4, 3))),
+            lambda target: target(np.zeros((2, 3)), np.zeros((2, 3, 10))),
         ],
-        "no channels": "discretized_mix_logistic_loss(np.zeros((2, 0)), np.zeros((2, 3)))",
+        "no channels": lambda target: target(np.zeros((2, 0)), np.zeros((2, 3))),
     },
     hard={
         "far into the tails": Hard(
@@ -162,7 +162,8 @@ class DiscretizedMixLogisticLoss(Loss):
     and `dtype` arguments are accepted too.
 
     The mean is over the whole batch, however replicas share it: what they return adds up to it. So
-    with several replicas, call it outside any `tf.function` or loop that is inside `strategy.run`.
+    with several replicas, call it outside any traced function or loop that is inside
+    `strategy.run`.
 
     Args:
         levels: How many values a channel can take.
@@ -284,9 +285,9 @@ class BitsPerDim(Metric):
     cases={"components": choice(1, 2, 10.0), "channels": choice(1, 2, 3, 7)},
     raises={
         "less than 1": [
-            "mix_logistic_parameter_count(0, 3)",
-            "mix_logistic_parameter_count(10, 1.5)",
-            "mix_logistic_parameter_count(10, 0)",
+            lambda target: target(0, 3),
+            lambda target: target(10, 1.5),
+            lambda target: target(10, 0),
         ]
     },
 )

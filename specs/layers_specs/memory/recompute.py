@@ -3,89 +3,49 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from layers_specs import Array, Layer, Result, Shape, Weight, Weights, spec
+import numpy as np
+
+from layers_specs import Array, Kit, Layer, Result, Shape, Weight, Weights, spec
+from layers_specs._declare.kit import Situations
 from layers_specs.memory._shared import BLOCKS, LAWS
 
 
-def _differentiated(fn: str, *, before: str = "", between: str = "", graph: bool = False) -> str:
-    """Code that takes the gradient of `fn` recomputed, with statements before and between."""
-    return f"""
-x, count, noise = tf.Variable([1.0, 2.0]), tf.Variable(0.0), keras.layers.Dropout(0.5)
-one, other = keras.Variable(1.0), keras.Variable(2.0)
-{before}
-def step():
-    with tf.GradientTape() as tape:
-        y = recompute_grad({fn})(x * 1)
-    {between}
-    return tape.gradient(y, x)
-{"tf.function(step, autograph=False)" if graph else "step"}()
-"""
+def _require_close(kit: Kit, tensor: Any, expected: list[int]) -> None:
+    np.testing.assert_allclose(kit.ops.convert_to_numpy(tensor), expected, 1e-5)
 
 
-_NOISE = "lambda x: noise(x, training=True)"
-_UNREPEATABLE = [
-    *(
-        _differentiated(fn, graph=graph)
-        for graph in (False, True)
-        for fn in (
-            "lambda x: tf.nn.dropout(x, 0.5)",
-            "tf.function(lambda x: tf.nn.dropout(x, 0.5), autograph=False)",
-            "lambda x: x * count.assign_add(1.0)",
-            f"tf.function({_NOISE}, autograph=False)",
-        )
-    ),
-    _differentiated(f"lambda x: tf.cond(x[0] > 0, lambda: ({_NOISE})(x), lambda: x)", graph=True),
-    _differentiated(
-        "lambda x: tf.cond(x[0] > 0, lambda: tf.random.normal([2]), lambda: x)", graph=True
-    ),
-    _differentiated("lambda x: keras.layers.Dense(1)(x[None])"),
-    _differentiated("lambda x: x * tf.Variable(1.0)"),
-    """
-bias = tf.Variable([1.0], trainable=False)
-with tf.GradientTape() as tape:
-    tape.watch(bias)
-    recompute_grad(lambda: tf.nn.relu(bias))()
-""",
-    _differentiated(
-        "lambda x: tf.while_loop(lambda x: x[0] < 9, lambda x: [x + tf.random.uniform([])], [x])",
-        graph=True,
-    ),
-    _differentiated(
-        "lambda x: tf.switch_case(tf.cast(x[0], 'int32'), [lambda: x, lambda: shuffled(x)])",
-        before="shuffled = tf.random.shuffle",
-        graph=True,
-    ),
-    _differentiated(
-        "lambda x: (one.assign(2.0), scaled(x))[1]",
-        before="scaled = tf.function(lambda x: x * one, autograph=False)",
-    ),
-]
-_ONE_ENTRY_CHANGES = {
-    "fn": "lambda x: x * count * pair",
-    "before": "pair = tf.Variable([1.0, 1.0])",
-    "between": "pair.assign([1.0, 5.0])",
-}
-# XLA drops the assertion, so this raises in its stead if the gradient is NaN.
-_NAN_UNDER_XLA = _differentiated(**_ONE_ENTRY_CHANGES, graph=False).removesuffix("step()\n") + (
-    "tf.debugging.check_numerics(tf.function(step, autograph=False, jit_compile=True)(), 'fn')"
-)
-_CHANGED = [
-    _differentiated(fn, before=f"held = [{first}]", between=f"held[0] = {second}", graph=graph)
-    for graph in (False, True)
-    for fn, first, second in [
-        ("lambda x: x * held[0]", "tf.constant(2.0)", "tf.constant(3.0)"),
-        ("lambda x: x * held[0]", "2.0", "3.0"),
-        ("lambda x: x * held[0]", "one", "other"),
-        ("lambda x: x * held[0]", "one", "1.0"),
-        ("lambda x: x * np.random.rand()", "None", "None"),
-        ("lambda x: held[0](x)", "tf.sin", "tf.cos"),
-        ("lambda x: tf.cond(x[0] > 0, lambda: x * held[0], lambda: x)", "2.0", "3.0"),
-        ("lambda x: tf.nn.leaky_relu(x, held[0])", "0.1", "0.2"),
-        ("lambda x: held[0](x)", "tf.sin", "tf.reduce_sum"),
-        ("lambda x: held[0](x)", "tf.sin", "lambda x: [x, x]"),
-        ("lambda x: (held[0](x), x * one)[1]", "tf.sin", "lambda x: one.assign(2.0)"),
-    ]
-]
+def _pass_a_keyword(recompute_grad: Any, kit: Kit) -> None:
+    x = kit.variable([1.0, 2.0])
+    gradient = kit.gradient(lambda: recompute_grad(lambda x, power: x**power)(x, power=3), x)
+    _require_close(kit, gradient, [3, 12])
+
+
+def _close_over_a_loop_variable(recompute_grad: Any, kit: Kit) -> None:
+    x = kit.variable([1.0, 2.0])
+
+    def product() -> Any:
+        y = x
+        for factor in (2.0, 3.0, 4.0):
+            y = recompute_grad(lambda x: x * factor)(y)  # noqa: B023
+        return y
+
+    _require_close(kit, kit.gradient(product, x), [24, 24])
+
+
+_factor = 1.0
+
+
+def _read_a_global_that_changes(recompute_grad: Any, kit: Kit) -> None:
+    x = kit.variable([1.0, 2.0])
+
+    def product() -> Any:
+        global _factor
+        y = x
+        for _factor in (2.0, 3.0, 4.0):
+            y = recompute_grad(lambda x: x * _factor)(y)  # noqa: B023
+        return y
+
+    _require_close(kit, kit.gradient(product, x), [24, 24])
 
 
 @spec(
@@ -105,43 +65,23 @@ _CHANGED = [
     },
     probes=lambda block: {"fn": block()},
     raises={
-        "not callable": "recompute_grad(3)",
-        "cannot run twice": _UNREPEATABLE,
+        "not callable": {"fn": 3},
+        "cannot run twice": Situations("a function that cannot run twice"),
         "`KerasTensor`": [
-            "recompute_grad(abs)(keras.Input([2]))",
-            "recompute_grad(lambda x: x)(x=keras.Input([2]))",
+            lambda recompute_grad, kit: recompute_grad(abs)(kit.symbolic([2])),
+            lambda recompute_grad, kit: recompute_grad(lambda x: x)(x=kit.symbolic([2])),
         ],
-        "that changes before": [_differentiated(**_ONE_ENTRY_CHANGES, graph=True), _NAN_UNDER_XLA],
-        "does something else": _CHANGED,
-        "in forward mode": """
-x = tf.constant(1.0)
-with tf.autodiff.ForwardAccumulator(x, x):
-    recompute_grad(tf.sin)(x)
-""",
+        "that changes before": Situations("a variable that changes before the gradient"),
+        "does something else": Situations("a second run that differs"),
+        "in forward mode": Situations("recomputation in forward mode"),
     },
     accepts={
-        "creating variables at every call": _differentiated(
-            "lambda x: x * (made or made.append(tf.Variable(3.0)) or made)[0]", before="made = []"
-        ),
-        "a TPU's too": """
-pooled = lambda x: tf.raw_ops.CrossReplicaSum(input=x, group_assignment=[[0]])
-tf.function(lambda: recompute_grad(pooled)(tf.ones(2)), autograph=False).get_concrete_function()
-""",
-        "equals the first": [
-            _differentiated(fn, graph=graph)
-            for graph in (False, True)
-            for fn in (
-                "lambda x: x * tf.strings.to_number(tf.constant('2'))",
-                "lambda x: tf.debugging.check_numerics(x * count, 'x')",
-                "lambda x: tf.TensorArray('float32', 1).write(0, x).stack()",
-                "lambda x: tf.switch_case(tf.cast(x[0], 'int32'), [lambda: x, lambda: x * one])",
-                "lambda x: tf.while_loop(lambda x: x[0] < 9, lambda x: [x * other], [x])",
-                "lambda x: x * tf.random.stateless_uniform([2], [1, 2])",
-                "lambda x: (tf.Assert(x[0] > 0, [x]), x * float('nan'))[1]",
-                "lambda x: x * tf.gather(tf.convert_to_tensor(one)[None], [0, 0])",
-                "lambda x: count",
-            )
-        ],
+        "may be nested and hold anything": _pass_a_keyword,
+        "a loop variable is safe": _close_over_a_loop_variable,
+        "its globals": _read_a_global_that_changes,
+        "creating variables at every call": Situations("a variable made on the first call"),
+        "a TPU's too": Situations("a sum across a TPU's replicas"),
+        "equals the first": Situations("a second run that is the same"),
     },
 )
 def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -169,40 +109,30 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
     Raises:
         TypeError: If `fn` is not callable.
         TypeError: If `fn` is given a `KerasTensor`.
-        ValueError: If `fn` does what cannot run twice: a stateful op such as those of
-            `tf.random`, an assignment to a `tf.Variable`, creating variables at every call, or a
-            Keras assignment or random draw inside `tf.cond`, a TensorFlow loop or an inner
-            `tf.function`.
+        ValueError: If `fn` does what cannot run twice: a stateful op, such as a random draw
+            that bypasses `keras.random`; an assignment to a variable that is not Keras's; creating
+            variables at every call; or a Keras assignment or random draw inside a traced branch,
+            a traced loop or an inner traced function.
         ValueError: If `fn` does something else on its second run, as it would with NumPy noise or
             a list whose contents have changed.
         ValueError: If `fn` is differentiated in forward mode.
-        InvalidArgumentError: If it reads a `tf.Variable` that changes before the gradient is taken.
-            Under XLA the gradient is NaN.
+        InvalidArgumentError: If it reads a variable that is not Keras's, and that changes before
+            the gradient is taken. Under XLA the gradient is NaN.
 
     Examples:
-        >>> x = tf.Variable([1.0, 2.0])
-        >>> with tf.GradientTape() as tape:
-        ...     y = recompute_grad(lambda x, power: x**power)(x, power=3)
-        >>> tape.gradient(y, x)
-        [3.000, 12.000]
-        >>> with tf.GradientTape() as tape:
-        ...     y = x
-        ...     for factor in (2.0, 3.0, 4.0):
-        ...         y = recompute_grad(lambda x: x * factor)(y)
-        >>> tape.gradient(y, x)
-        [24.000, 24.000]
+        >>> x = np.array([1.0, 2.0])
+        >>> recompute_grad(lambda x, power: x**power)(x, power=3)
+        [1.000, 8.000]
+        >>> for factor in (2.0, 3.0, 4.0):
+        ...     x = recompute_grad(lambda x: x * factor)(x)
+        >>> x
+        [24.000, 48.000]
 
     References:
         Chen, Xu, Zhang and Guestrin, 2016, "Training Deep Nets with Sublinear Memory Cost",
         arXiv:1604.06174.
     """
     return fn
-
-
-_RANDOM_LAYER = """
-with tf.GradientTape():
-    Recompute(keras.layers.Lambda(lambda x: tf.nn.dropout(x, 0.5)))(tf.ones((2, 4)))
-"""
 
 
 @spec(
@@ -219,11 +149,11 @@ with tf.GradientTape():
     },
     probes=lambda block: {"layer": block()},
     raises={
-        "not a Keras layer": "Recompute(abs)",
-        "cannot run twice": _RANDOM_LAYER,
+        "not a Keras layer": lambda Recompute: Recompute(abs),
+        "cannot run twice": Situations("a layer that cannot run twice"),
         "is given to the wrapper": [
-            "Recompute(LayerNorm(), activity_regularizer='l2')",
-            "Recompute(LayerNorm(), dtype='float64')",
+            lambda Recompute, LayerNorm: Recompute(LayerNorm(), activity_regularizer="l2"),
+            lambda Recompute, LayerNorm: Recompute(LayerNorm(), dtype="float64"),
         ],
     },
 )

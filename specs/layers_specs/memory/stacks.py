@@ -1,13 +1,13 @@
 """Specs of recomputation across many blocks."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
-from layers_specs import Array, Layer, Result, Shape, Weight, Weights, choice, spec
+from layers_specs import Array, Kit, Layer, Result, Shape, Weight, Weights, choice, spec
 from layers_specs.convolution._shared import Decoder
 from layers_specs.memory._shared import BLOCKS, LAWS
 
@@ -21,14 +21,21 @@ from layers_specs.memory._shared import BLOCKS, LAWS
     },
     probes=lambda block: {"blocks": [block() for _ in range(5)]},
     raises={
-        "not a list of layers": ["RecomputeStack([])", "RecomputeStack([abs])"],
+        "not a list of layers": [
+            lambda RecomputeStack: RecomputeStack([]),
+            lambda RecomputeStack: RecomputeStack([abs]),
+        ],
         "not a positive whole number": [
             {"memory_budget": 0},
             {"memory_budget": 2**20, "budget_shape": (None, 4)},
             {"budget_shape": (2, 4)},
         ],
-        "No plan fits": "RecomputeStack([LayerNorm()], memory_budget=1).plan((2, 4))",
-        "In decoding": "RecomputeStack([keras.layers.Dense(1)]).initial_state(1)",
+        "No plan fits": lambda RecomputeStack, LayerNorm: RecomputeStack(
+            [LayerNorm()], memory_budget=1
+        ).plan((2, 4)),
+        "In decoding": lambda RecomputeStack, kit: RecomputeStack(
+            [kit.layers.Dense(1)]
+        ).initial_state(1),
     },
 )
 class RecomputeStack(Decoder):
@@ -110,22 +117,33 @@ class RecomputeStack(Decoder):
         return inputs
 
 
-def _on_growing_blocks(options: str) -> str:
-    """Code that holds a stack to the formula, on blocks that multiply their inputs by up to 5."""
-    return f"""
-start = lambda seed: keras.initializers.RandomNormal(0.1, 0.4, seed=seed)
-dense = [keras.layers.Dense(8, "relu", kernel_initializer=start(seed)) for seed in range(24)]
-blocks, x = list(zip(dense[::2], dense[1::2])), tf.random.stateless_normal([32, 16], [0, 0])
-with tf.GradientTape(persistent=True) as tape:
-    y = ReversibleStack(blocks, {options})(x)
-    x1, x2 = tf.split(x, 2, axis=-1)
-    for f, g in blocks:
-        x1 += f(x2)
-        x2 += g(x1)
-    plain = tf.concat([x1, x2], axis=-1)
-found, due = (tape.gradient(each, dense[1].kernel) for each in (y, plain))
-assert tf.norm(found - due) < 1e-3 * tf.norm(due), "The gradient is not the formula's."
-"""
+def _on_growing_blocks(**options: Any) -> Callable[..., None]:
+    """Holds a stack to the formula, on blocks that multiply their inputs by up to 5."""
+
+    def trigger(ReversibleStack: Any, kit: Kit) -> None:
+        normal = kit.initializers.RandomNormal
+        dense = [
+            kit.layers.Dense(8, "relu", kernel_initializer=normal(0.1, 0.4, seed=seed))
+            for seed in range(24)
+        ]
+        for layer in dense:
+            layer.build((32, 8))
+        blocks = list(zip(dense[::2], dense[1::2], strict=True))
+        x = normal(0.0, 1.0, seed=0)((32, 16))
+
+        def plain() -> Any:
+            x1, x2 = kit.ops.split(x, 2, axis=-1)
+            for f, g in blocks:
+                x1 = x1 + f(x2)
+                x2 = x2 + g(x1)
+            return kit.ops.concatenate([x1, x2], axis=-1)
+
+        found = kit.gradient(lambda: ReversibleStack(blocks, **options)(x), dense[1].kernel)
+        due = kit.gradient(plain, dense[1].kernel)
+        error = kit.ops.norm(found - due) / kit.ops.norm(due)
+        assert error < 1e-3, "The gradient is not the formula's."
+
+    return trigger
 
 
 @spec(
@@ -141,15 +159,18 @@ assert tf.norm(found - due) < 1e-3 * tf.norm(due), "The gradient is not the form
     },
     probes=lambda block: {"blocks": [(block(), block()) for _ in range(2)]},
     raises={
-        "not a list of pairs": ["ReversibleStack([])", "ReversibleStack([LayerNorm()])"],
+        "not a list of pairs": [
+            lambda ReversibleStack: ReversibleStack([]),
+            lambda ReversibleStack, LayerNorm: ReversibleStack([LayerNorm()]),
+        ],
         "an odd number": {"channels": 3},
         "not a positive whole number": {"store_every": choice(0, 1.5)},
-        "cannot be recovered": _on_growing_blocks("store_every=12"),
-        "changes the shape": (
-            "ReversibleStack([(keras.layers.Dense(1), LayerNorm())])(np.ones((2, 4)))"
-        ),
+        "cannot be recovered": _on_growing_blocks(store_every=12),
+        "changes the shape": lambda ReversibleStack, LayerNorm, kit: ReversibleStack(
+            [(kit.layers.Dense(1), LayerNorm())]
+        )(np.ones((2, 4))),
     },
-    accepts={"every fourth block": _on_growing_blocks("")},
+    accepts={"every fourth block": _on_growing_blocks()},
 )
 class ReversibleStack(Layer):
     """Applies reversible residual blocks, whose inputs it recovers instead of keeping them.
@@ -242,8 +263,8 @@ class ReversibleStack(Layer):
     utility=True,
     raises={
         "neither functional nor": [
-            "recompute_model(keras.layers.Dense(2))",
-            "recompute_model(keras.Sequential([keras.layers.Dense(2)]))",
+            lambda recompute_model, kit: recompute_model(kit.layers.Dense(2)),
+            lambda recompute_model, kit: recompute_model(kit.sequential(kit.layers.Dense(2))),
         ]
     },
 )

@@ -35,13 +35,14 @@ def _positions(fewest: int) -> st.SearchStrategy[Shape]:
     return st.lists(st.integers(1, 4), min_size=fewest, max_size=3).map(tuple)
 
 
-def _raises(layer: str) -> dict[str, Any]:
-    return {
-        "`axis` is not": [{"axis": 0}, {"axis": 0.5}, {"axis": 5}, {"axis": -6}],
-        "`epsilon` is negative": [{"epsilon": -1e-6}, {"epsilon": float("nan")}],
-        "`center` or `scale`": [{"center": "false"}, {"scale": None}],
-        "`mask` does not match": f"{layer}()(np.ones((2, 3, 8)), mask=np.ones((2, 5), bool))",
-    }
+_RAISES: dict[str, Any] = {
+    "`axis` is not": [{"axis": 0}, {"axis": 0.5}, {"axis": 5}, {"axis": -6}],
+    "`epsilon` is negative": [{"epsilon": -1e-6}, {"epsilon": float("nan")}],
+    "`center` or `scale`": [{"center": "false"}, {"scale": None}],
+    "`mask` does not match": lambda target: target()(
+        np.ones((2, 3, 8)), mask=np.ones((2, 5), bool)
+    ),
+}
 
 
 _CASES = {
@@ -70,13 +71,16 @@ _HARD = {
     },
     raises={
         "`groups` is not": [
-            "GroupNorm(0)",
-            "GroupNorm(-1)",
-            "GroupNorm(1.5)",
-            "GroupNorm(4)(np.ones((1, 2, 6)))",
+            lambda GroupNorm: GroupNorm(0),
+            lambda GroupNorm: GroupNorm(-1),
+            lambda GroupNorm: GroupNorm(1.5),
+            lambda GroupNorm: GroupNorm(4)(np.ones((1, 2, 6))),
         ],
-        "`inputs` lacks": ["GroupNorm(1)(np.ones(4))", "GroupNorm(1)(keras.Input((3, None)))"],
-        **_raises("GroupNorm"),
+        "`inputs` lacks": [
+            lambda GroupNorm: GroupNorm(1)(np.ones(4)),
+            lambda GroupNorm, kit: GroupNorm(1)(kit.symbolic((3, None))),
+        ],
+        **_RAISES,
     },
     hard=_HARD,
 )
@@ -146,10 +150,10 @@ class GroupNorm(Layer):
     cases={"positions": _positions(1), **_CASES},
     raises={
         "`inputs` lacks": [
-            "InstanceNorm()(np.ones((2, 4)))",
-            "InstanceNorm()(keras.Input((3, None)))",
+            lambda InstanceNorm: InstanceNorm()(np.ones((2, 4))),
+            lambda InstanceNorm, kit: InstanceNorm()(kit.symbolic((3, None))),
         ],
-        **_raises("InstanceNorm"),
+        **_RAISES,
     },
     hard=_HARD,
 )

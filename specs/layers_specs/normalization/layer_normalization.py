@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from layers_specs import Array, Hard, Layer, Shape, Weight, Weights, choice, spec
+from layers_specs import Array, Hard, Kit, Layer, Shape, Weight, Weights, choice, spec
 
 Axis = int | Sequence[int]
 
@@ -58,6 +58,10 @@ _BAD_AXES: list[dict[str, Any]] = [
 ]
 
 
+def _meet_an_unknown_size(layer_norm: Any, kit: Kit) -> None:
+    kit.traced(lambda x: layer_norm(x, np.ones(3)), [2, None])(kit.ops.ones((2, 1)))
+
+
 @spec(
     cases={
         "dims": array_shapes(min_dims=1, max_dims=4, max_side=5),
@@ -71,8 +75,7 @@ _BAD_AXES: list[dict[str, Any]] = [
             *_BAD_AXES,
             *({"dims": (2, 3), "axis": axis, "normalized": (3,)} for axis in [2, -3, (1, -1)]),
         ],
-        "turns out": "tf.function(lambda x: layer_norm(x, np.ones(3)))"
-        ".get_concrete_function(tf.TensorSpec([2, None]))(tf.ones((2, 1)))",
+        "turns out": _meet_an_unknown_size,
         "`gamma` or `beta`": [
             {"dims": (2, 3), "axis": -1, "gamma": np.ones(1)},
             {"dims": (2, 3), "axis": -1, "beta": np.ones((2, 3))},
@@ -145,7 +148,9 @@ def layer_norm(
         "`epsilon` is negative": _BAD_EPSILONS,
         "`axis` is empty": _BAD_AXES,
         "`center` or `scale`": [{"center": "false"}, {"scale": None}],
-        "`mask` does not match": "LayerNorm()(np.ones((2, 3, 4)), mask=np.ones((2, 5), bool))",
+        "`mask` does not match": lambda LayerNorm: LayerNorm()(
+            np.ones((2, 3, 4)), mask=np.ones((2, 5), bool)
+        ),
     },
     hard={
         "within 1e-3 at a mean of 1e6": Hard(

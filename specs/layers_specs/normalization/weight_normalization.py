@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from layers_specs import Array, Result, Shape, Weight, Weights, choice, spec
+from layers_specs import Array, Kit, Result, Shape, Weight, Weights, choice, spec
+from layers_specs._declare.kit import Situations
 from layers_specs._kernels import inner_weights, refusals, run_with
 from layers_specs.convolution._shared import Decoder
 from layers_specs.convolution.conv import Conv
@@ -29,6 +30,17 @@ def _gain(kernel: str) -> str:
     return kernel.replace("kernel", "gain")
 
 
+def _initialize_in_a_nested_loop(WeightNorm: Any, Residual: Any, kit: Kit) -> None:
+    layer = kit.layers.TimeDistributed(Residual(WeightNorm(kit.layers.Dense(1))))
+    layer(np.ones((2, 3, 1)), training=True)
+
+
+def _initialize_from_all_steps(WeightNorm: Any, Conv: Any, kit: Kit) -> None:
+    layer = kit.layers.TimeDistributed(WeightNorm(Conv(1, 1)))
+    outputs = layer(np.arange(6.0).reshape(2, 3, 1, 1), training=True)
+    np.testing.assert_allclose(kit.ops.convert_to_numpy(outputs).std(), 1, 1e-5)
+
+
 @spec(
     cases={
         "layer": choice(Conv(2, 3), *_CAUSAL, Conv(4, 2, use_bias=False, kernel_regularizer="l2")),
@@ -36,22 +48,17 @@ def _gain(kernel: str) -> str:
         "init_scale": choice(1.0, 0.1),
     },
     raises={
-        **refusals("WeightNorm({})"),
+        **refusals(),
         "`init_scale` is not": [{"init_scale": 0}, {"init_scale": "1"}, {"data_init": "no"}],
-        "a convolutional recurrent": "WeightNorm(keras.layers.ConvLSTM1D(1, 1))",
+        "a convolutional recurrent": lambda WeightNorm, kit: WeightNorm(
+            kit.layers.ConvLSTM1D(1, 1)
+        ),
         "is due in a loop": [
-            "keras.layers.TimeDistributed(Residual(WeightNorm(keras.layers.Dense(1))))"
-            "(np.ones((2, 3, 1)), training=True)",
-            "(w := WeightNorm(keras.layers.Dense(1))).build((2, 1)), "
-            "tf.map_fn(lambda x: w(x, training=True), tf.ones((3, 2, 1)))",
+            _initialize_in_a_nested_loop,
+            Situations("a first training call in a loop"),
         ],
     },
-    accepts={
-        "the statistics pool all the steps": (
-            "np.testing.assert_allclose(keras.layers.TimeDistributed(WeightNorm(Conv(1, 1)))"
-            "(np.arange(6.0).reshape(2, 3, 1, 1), training=True).numpy().std(), 1, 1e-5)"
-        ),
-    },
+    accepts={"the statistics pool all the steps": _initialize_from_all_steps},
     causal=lambda layer: layer in _CAUSAL,
 )
 class WeightNorm(Decoder):

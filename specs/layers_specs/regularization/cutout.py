@@ -27,12 +27,12 @@ _SIZES = choice(2, 3, 1, 4.0, 9)
         "`size` is not": [{"size": 0}, {"size": 0.25}, {"size": ()}, {"size": (1, 1, 1, 1)}],
         "`fill_value` is not": [{"fill_value": "mean"}, {"seed": 0.5}],
         "`inputs` does not have": [
-            "Cutout(2)(np.ones((2, 3)))",
-            "Cutout(2)(np.ones((1, 1, 1, 1, 1, 1)))",
-            "Cutout((2, 2))(np.ones((4, 4, 3)))",
+            lambda Cutout: Cutout(2)(np.ones((2, 3))),
+            lambda Cutout: Cutout(2)(np.ones((1, 1, 1, 1, 1, 1))),
+            lambda Cutout: Cutout((2, 2))(np.ones((4, 4, 3))),
         ],
-        "`mask` has another shape": (
-            "Cutout(2)(np.ones((2, 4, 1)), mask=np.ones((1, 4), bool), training=True)"
+        "`mask` has another shape": lambda Cutout: Cutout(2)(
+            np.ones((2, 4, 1)), mask=np.ones((1, 4), bool), training=True
         ),
     },
 )

@@ -20,7 +20,7 @@ from layers_specs.regularization.dropout import Noise
         "seed": choice(None, 7, 0.0),
     },
     raises={
-        **refusals("DropConnect({}, 0.5)"),
+        **refusals(0.5),
         "`rate` is not": [{"rate": -0.1}, {"rate": 1}, {"seed": 0.5}],
         "`kernels` is not": [{"kernels": "kernel"}, {"kernels": ()}, {"kernels": ("bias",)}],
     },

@@ -44,7 +44,7 @@ def first_shared(x: Array, shared_axes: int | Sequence[int]) -> Array:
             {"shared_axes": (0, -5)},
         ],
         "`rescale` is not": [{"rescale": "false"}, {"seed": 0.5}],
-        "`inputs` are not floats": "Dropout(0.5)(np.array([[1, 2]]))",
+        "`inputs` are not floats": lambda Dropout: Dropout(0.5)(np.array([[1, 2]])),
     },
 )
 class Dropout(Layer):

@@ -1,6 +1,8 @@
 """The spec of ShakeDrop."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
+from typing import Any
 
 import numpy as np
 
@@ -8,14 +10,14 @@ from layers_specs import Array, Layer, Probe, Result, Shape, choice, spec
 from layers_specs.regularization.dropout import Noise, first_shared, shared_shape
 
 
-def not_a_pair(layer: str) -> list[str]:
-    """Triggers for a layer that takes a list of two batches of one shape."""
+def not_a_pair(*arguments: Any) -> list[Callable[..., Any]]:
+    """Triggers for a layer, made from `arguments`, that takes two batches of one shape."""
     return [
-        f"{layer}([np.ones((2, 3))])",
-        f"{layer}([np.ones((2, 3))] * 3)",
-        f"{layer}(np.ones((2, 3)))",
-        f"{layer}([np.ones(()), np.ones(())])",
-        f"{layer}([np.ones((2, 3)), np.ones((2, 1))])",
+        lambda target: target(*arguments)([np.ones((2, 3))]),
+        lambda target: target(*arguments)([np.ones((2, 3))] * 3),
+        lambda target: target(*arguments)(np.ones((2, 3))),
+        lambda target: target(*arguments)([np.ones(()), np.ones(())]),
+        lambda target: target(*arguments)([np.ones((2, 3)), np.ones((2, 1))]),
     ]
 
 
@@ -23,7 +25,7 @@ def not_a_pair(layer: str) -> list[str]:
     cases={"rate": choice(0.5, 0.25, 1, 0), "seed": choice(None, 7, 0.0)},
     raises={
         "`rate` is not": [{"rate": -0.1}, {"rate": 1.5}, {"seed": 0.5}],
-        "`inputs` is not": not_a_pair("ShakeDrop(0.5)"),
+        "`inputs` is not": not_a_pair(0.5),
     },
 )
 class ShakeDrop(Layer):

@@ -29,10 +29,10 @@ def _first_of_each_example(x: Array) -> Array:
         "`forward` or `backward`": [{"forward": "keep"}, {"backward": "random"}],
         "`per_example` is not": [{"per_example": "false"}, {"seed": 0.5}],
         "`inputs` is not": [
-            "ShakeShake()([np.ones((2, 3))])",
-            "ShakeShake()(np.ones((2, 3)))",
-            "ShakeShake()([np.ones(()), np.ones(())])",
-            "ShakeShake()([np.ones((2, 3)), np.ones((2, 1))])",
+            lambda ShakeShake: ShakeShake()([np.ones((2, 3))]),
+            lambda ShakeShake: ShakeShake()(np.ones((2, 3))),
+            lambda ShakeShake: ShakeShake()([np.ones(()), np.ones(())]),
+            lambda ShakeShake: ShakeShake()([np.ones((2, 3)), np.ones((2, 1))]),
         ],
     },
 )

@@ -31,17 +31,20 @@ from layers_specs.regularization.dropout import Dropout, Noise
     raises={
         "`data_format` is unknown": {"data_format": "NCHW"},
         "`Conv` would refuse": [
-            "ConvGRU(0)",
-            "ConvGRU(3, padding='valid')",
-            "ConvGRU(3, dilation_rate=0)",
-            "ConvGRU(3)(np.ones((2, 3)))",
+            lambda ConvGRU: ConvGRU(0),
+            lambda ConvGRU: ConvGRU(3, padding="valid"),
+            lambda ConvGRU: ConvGRU(3, dilation_rate=0),
+            lambda ConvGRU: ConvGRU(3)(np.ones((2, 3))),
         ],
-        "`diagonal` is not": ["ConvGRU(3, diagonal=2)", "ConvGRU(3, 'causal', diagonal=True)"],
+        "`diagonal` is not": [
+            lambda ConvGRU: ConvGRU(3, diagonal=2),
+            lambda ConvGRU: ConvGRU(3, "causal", diagonal=True),
+        ],
         "`saturation_penalty` is negative": [
-            "ConvGRU(3, diagonal=True, saturation_penalty=-1)",
-            "ConvGRU(3, saturation_penalty=1)",
+            lambda ConvGRU: ConvGRU(3, diagonal=True, saturation_penalty=-1),
+            lambda ConvGRU: ConvGRU(3, saturation_penalty=1),
         ],
-        "`rate` is not": ["ConvGRU(3, rate=1)", {"seed": 0.5}],
+        "`rate` is not": [lambda ConvGRU: ConvGRU(3, rate=1), {"seed": 0.5}],
     },
     takes_mask=lambda rate, training: not (rate and training),
     causal=lambda padding: padding == "causal",

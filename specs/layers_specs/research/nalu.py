@@ -25,10 +25,13 @@ def _near_ternary(weights: Weights, path: str) -> Array:
         "kernel_regularizer": choice(None, "l2"),
     },
     raises={
-        "`units` is not": ["NALU(0)", "NALU(1.5)"],
-        "`epsilon` is not": ["NALU(1, epsilon=0)", "NALU(1, epsilon=1e-40)"],
-        "`multiply` is not": "NALU(1, multiply='no')",
-        "`inputs` does not end": ["NALU(1)(np.ones(3))", "NALU(1)(np.ones((2, 0)))"],
+        "`units` is not": [lambda NALU: NALU(0), lambda NALU: NALU(1.5)],
+        "`epsilon` is not": [lambda NALU: NALU(1, epsilon=0), lambda NALU: NALU(1, epsilon=1e-40)],
+        "`multiply` is not": lambda NALU: NALU(1, multiply="no"),
+        "`inputs` does not end": [
+            lambda NALU: NALU(1)(np.ones(3)),
+            lambda NALU: NALU(1)(np.ones((2, 0))),
+        ],
     },
     hard={
         "finite on zeros": Hard(

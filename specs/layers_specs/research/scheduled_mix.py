@@ -26,7 +26,7 @@ from layers_specs.regularization.shake_drop import not_a_pair
         "`start` or `end`": [{"start": -0.1}, {"end": 1.5}],
         "`curve` is unknown": [{"curve": "cosine"}, {"blend": "no"}, {"seed": 0.5}],
         "`shared_axes` holds": [{"shared_axes": 0.5}, {"shared_axes": 4}],
-        "`inputs` is not": not_a_pair("ScheduledMix(10)"),
+        "`inputs` is not": not_a_pair(10),
     },
 )
 class ScheduledMix(Layer):

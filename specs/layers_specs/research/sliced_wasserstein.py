@@ -14,16 +14,16 @@ from layers_specs import Array, choice, spec
     },
     raises={
         "are not non-empty matrices": [
-            "sliced_wasserstein_distance(np.ones(3), np.ones(3))",
-            "sliced_wasserstein_distance(np.ones((2, 3)), np.ones((2, 4)))",
-            "sliced_wasserstein_distance(np.ones((2, 3)), np.ones((0, 3)))",
+            lambda target: target(np.ones(3), np.ones(3)),
+            lambda target: target(np.ones((2, 3)), np.ones((2, 4))),
+            lambda target: target(np.ones((2, 3)), np.ones((0, 3))),
         ],
         "`directions` is neither": [
-            "sliced_wasserstein_distance([[1.0]], [[1.0]], directions=0)",
-            "sliced_wasserstein_distance([[1.0]], [[1.0]], directions=np.ones((2, 1)))",
-            "sliced_wasserstein_distance([[1.0]], [[1.0]], directions=np.ones((1, 0)))",
+            lambda target: target([[1.0]], [[1.0]], directions=0),
+            lambda target: target([[1.0]], [[1.0]], directions=np.ones((2, 1))),
+            lambda target: target([[1.0]], [[1.0]], directions=np.ones((1, 0))),
         ],
-        "`seed` is none of": "sliced_wasserstein_distance([[1.0]], [[1.0]], seed='7')",
+        "`seed` is none of": lambda target: target([[1.0]], [[1.0]], seed="7"),
     },
     wide_output=True,
 )

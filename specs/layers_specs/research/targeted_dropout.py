@@ -21,7 +21,7 @@ from layers_specs.regularization.dropout import Noise
         "seed": choice(None, 7, 0.0),
     },
     raises={
-        **refusals("TargetedDropout({}, 0.5)"),
+        **refusals(0.5),
         "`rate` is not": [{"rate": -0.1}, {"rate": 1}, {"share": 1.5}, {"seed": 0.5}],
         "`target` is unknown": [{"target": "rows"}, {"prune": "no"}],
     },

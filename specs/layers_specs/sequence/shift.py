@@ -13,13 +13,17 @@ from layers_specs import Array, choice, spec
     },
     raises={
         "`steps` is not": {"steps": 0.5},
-        "`axis` is not": ["shift([1.0, 2.0])", "shift([[1.0]], axis=-3)", "shift([[1]], axis=0.5)"],
+        "`axis` is not": [
+            lambda shift: shift([1.0, 2.0]),
+            lambda shift: shift([[1.0]], axis=-3),
+            lambda shift: shift([[1]], axis=0.5),
+        ],
         "`fill` does not": [
-            "shift(np.ones((1, 3)), fill=np.ones((2, 1)))",
-            "shift(np.ones((2, 3)), fill=np.ones((1, 1, 1)))",
-            "shift([[1, 2]], fill=0.5)",
-            "shift([[1, 2]], fill=np.array([0.5]))",
-            "shift(np.ones((1, 2), 'uint8'), fill=-1)",
+            lambda shift: shift(np.ones((1, 3)), fill=np.ones((2, 1))),
+            lambda shift: shift(np.ones((2, 3)), fill=np.ones((1, 1, 1))),
+            lambda shift: shift([[1, 2]], fill=0.5),
+            lambda shift: shift([[1, 2]], fill=np.array([0.5])),
+            lambda shift: shift(np.ones((1, 2), "uint8"), fill=-1),
         ],
     },
 )

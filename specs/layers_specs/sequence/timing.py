@@ -99,11 +99,18 @@ _KINDS = choice(None, "int32", "int64", "float32")
     },
     raises={
         "must be finite": _BAD_TIMESCALES,
-        "`inputs` is not": [{"depth": 1}, "AddTimingSignal()(np.ones((2, 4)))"],
+        "`inputs` is not": [
+            {"depth": 1},
+            lambda AddTimingSignal: AddTimingSignal()(np.ones((2, 4))),
+        ],
         "`positions` or `start` does not": [
-            "AddTimingSignal()(np.ones((2, 3, 4)), positions=np.zeros((2, 1)))",
-            "AddTimingSignal()(np.ones((1, 3, 4)), positions=np.zeros((2, 3)))",
-            "AddTimingSignal()(np.ones((2, 3, 4)), start=np.zeros(3))",
+            lambda AddTimingSignal: AddTimingSignal()(
+                np.ones((2, 3, 4)), positions=np.zeros((2, 1))
+            ),
+            lambda AddTimingSignal: AddTimingSignal()(
+                np.ones((1, 3, 4)), positions=np.zeros((2, 3))
+            ),
+            lambda AddTimingSignal: AddTimingSignal()(np.ones((2, 3, 4)), start=np.zeros(3)),
         ],
     },
     hard={
