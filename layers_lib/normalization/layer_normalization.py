@@ -82,7 +82,8 @@ class LayerNorm(keras.layers.Layer):
         inputs: `Float[batch *positions depth]`. It may be ragged, and then so are the outputs.
         mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask is
             passed on. It describes the leading axes, so for channels-first inputs pass
-            `mask[:, None]`.
+            `mask[:, None]`. With Keras set to `channels_first`, a mask that could be of either
+            layout is refused.
 
     Returns:
         `Float[batch *positions depth]`, in the layer's compute dtype.
@@ -168,6 +169,8 @@ def _normalize(
     axes = _checked_axes(axis, x.shape, gamma, beta)
     weight = beta if gamma is None else gamma
     sizes = {} if weight is None else dict(zip(axes, weight.shape, strict=True))
+    if mask is not None and 1 in axes and not _ragged.is_ragged(x):
+        _refuse_channels_first_mask(x.shape, _tensors.as_tensor(mask).shape)
     x, mask, restore = _ragged.as_dense(x, mask, axes=axes, depth=sizes.get(x.shape.rank - 1))
     for weight in (gamma, beta):
         if weight is not None and not all(x.shape[one] for one in axes):
@@ -180,6 +183,28 @@ def _normalize(
         spread = _tensors.leading("mask", mask, x.shape)
         mask = spread if axes[0] < mask.shape.rank else None
     return restore(tf.cast(standardize(x, wide, gamma, beta, axes, epsilon, mask), dtype))
+
+
+def _refuse_channels_first_mask(shape: tf.TensorShape, mask: tf.TensorShape) -> None:
+    """Refuses a mask of all axes but the channels on axis 1, which would be read as theirs."""
+    if mask.rank != shape.rank - 1 or mask.rank < 2 or 1 in mask[1:] or shape[1] is None:
+        return
+    if not (mask[1:].is_compatible_with(shape[2:]) and _is_meant_first(shape, mask)):
+        return
+    raise ValueError(
+        "`mask` must match the leading axes of the inputs, and this one looks channels first. If "
+        "it is, pass `mask[:, None]`, or use `keras.layers.LayerNormalization`, which reads no "
+        "mask. If the channels are last, pass `mask[..., None]`. "
+        f"Received: mask of shape {mask}, inputs of shape {shape}"
+    )
+
+
+def _is_meant_first(shape: tf.TensorShape, mask: tf.TensorShape) -> bool:
+    """Where the shapes fit both layouts, only Keras's setting can tell."""
+    if not mask[1:].is_compatible_with(shape[1:-1]):
+        return True
+    fits_both = shape[1:-1].is_compatible_with(shape[2:])
+    return bool(fits_both and keras.config.image_data_format() == "channels_first")
 
 
 def _checked_axis(axis: Any) -> Axis:

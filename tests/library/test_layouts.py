@@ -220,3 +220,21 @@ def test_data_initialization_leaves_out_masked_steps():
     layer = ll.WeightNorm(ll.Conv(2, 1, **FIRST))
     y = np.swapaxes(layer(normal(2, 3, 4), mask=MASK, training=True), 1, 2)
     assert_close(y[MASK].std(0), [1, 1])
+
+
+def test_layer_norm_never_takes_a_mask_of_steps_for_one_of_channels(channels_first):
+    norm, x = ll.LayerNorm(axis=1), normal(2, 4, 4)
+    with pytest.raises(ValueError, match=r"mask\[:, None\]"):
+        norm(x, mask=MASK)
+    with pytest.raises(ValueError, match=r"mask\[:, None\]"):
+        tf.function(lambda x, mask: norm(x, mask=mask)).get_concrete_function(
+            tf.TensorSpec([2, 4, None]), tf.TensorSpec([2, None], tf.bool)
+        )
+    found = np.swapaxes(norm(x, mask=MASK[:, None]), 1, 2)
+    assert_close(found[MASK], ll.layer_norm(x.swapaxes(1, 2))[MASK])
+    assert_close(norm(x, mask=MASK[..., None])[1, :2], ll.layer_norm(x[1, :2], axis=0))
+
+
+def test_layer_norm_names_the_fix_for_a_channels_first_mask():
+    with pytest.raises(ValueError, match=r"mask\[:, None\]"):
+        ll.LayerNorm(axis=1)(normal(2, 3, 4), mask=MASK)

@@ -177,7 +177,8 @@ class LayerNorm(Layer):
         inputs: `Float[batch *positions depth]`. It may be ragged, and then so are the outputs.
         mask: `Bool[batch *positions]`. Masked positions stay out of the statistics, and the mask is
             passed on. It describes the leading axes, so for channels-first inputs pass
-            `mask[:, None]`.
+            `mask[:, None]`. With Keras set to `channels_first`, a mask that could be of either
+            layout is refused.
 
     Returns:
         `Float[batch *positions depth]`, in the layer's compute dtype.
