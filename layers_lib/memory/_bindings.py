@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 import types
 from collections.abc import Iterator, MutableMapping
 from typing import Any
@@ -11,6 +12,7 @@ import keras
 from layers_lib import _private
 
 _UNBOUND = object()
+_MOST_ITEMS = 256  # A longer list or dict is data, which would be slow to go through.
 _LIBRARIES = ("keras", "layers_lib", "tensorflow")  # Nobody rebinds their globals.
 
 
@@ -34,9 +36,9 @@ class _Cell:
 
 
 class _Entry:
-    """A global variable or an attribute."""
+    """A global variable, an attribute or a value in a dict."""
 
-    def __init__(self, namespace: MutableMapping[str, Any], name: str) -> None:
+    def __init__(self, namespace: MutableMapping[Any, Any], name: Any) -> None:
         self._namespace, self._name = namespace, name
 
     def read(self) -> Any:
@@ -49,16 +51,30 @@ class _Entry:
             self._namespace[self._name] = value
 
 
+class _Item:
+    """One place in a list."""
+
+    def __init__(self, items: list[Any], index: int) -> None:
+        self._items, self._index = items, index
+
+    def read(self) -> Any:
+        return self._items[self._index] if self._index < len(self._items) else _UNBOUND
+
+    def write(self, value: Any) -> None:
+        if self._index < len(self._items):
+            self._items[self._index] = value
+
+
 class Bindings:
     """What a block's closure variables and globals, and its layers' attributes, were bound to.
 
-    Of any other object that they name, such as a config, the numbers and strings are noted. A name
-    that the block rebinds itself, such as a counter's, is left alone, and so are the contents of a
-    list or a dict. If either changes what the block computes, the digests show it.
+    Of any other object that they name, such as a config or a short list or dict, the numbers and
+    strings are noted. A name that the block rebinds itself, such as a counter's, is left alone, and
+    so is the length of a list. If either changes what the block computes, the digests show it.
     """
 
     def __init__(self) -> None:
-        self._values: list[tuple[_Cell | _Entry, Any]] = []
+        self._values: list[tuple[_Cell | _Entry | _Item, Any]] = []
         self._seen: set[int] = set()
 
     @contextlib.contextmanager
@@ -87,7 +103,7 @@ class Bindings:
         elif isinstance(value, functools.partial):
             for part in (value.func, *value.args, *value.keywords.values()):
                 self._visit(part)
-        elif id(value) not in self._seen and hasattr(value, "__dict__"):
+        elif id(value) not in self._seen and (_is_short(value) or hasattr(value, "__dict__")):
             self._seen.add(id(value))
             for place in _places(value):
                 if (bound := place.read()) is not _UNBOUND:
@@ -97,8 +113,20 @@ class Bindings:
                         self._visit(bound)
 
 
-def _places(owner: Any) -> Iterator[_Cell | _Entry]:
-    if isinstance(owner, types.FunctionType):
+def _is_short(value: Any) -> bool:
+    return isinstance(value, list | dict) and len(value) <= _MOST_ITEMS
+
+
+def _is_noted(value: Any) -> bool:
+    return isinstance(value, numbers.Number | str) or _is_short(value)
+
+
+def _places(owner: Any) -> Iterator[_Cell | _Entry | _Item]:
+    if isinstance(owner, list | dict):
+        keys = owner if isinstance(owner, dict) else range(len(owner))
+        place: Any = _Entry if isinstance(owner, dict) else _Item
+        yield from [place(owner, key) for key in keys if _is_short(owner) and _is_noted(owner[key])]
+    elif isinstance(owner, types.FunctionType):
         yield from map(_Cell, owner.__closure__ or ())
         if owner.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             yield from (_Entry(owner.__globals__, name) for name in _names(owner.__code__))
@@ -107,7 +135,7 @@ def _places(owner: Any) -> Iterator[_Cell | _Entry]:
         for name, value in list(vars(owner).items()):
             # What is private and no plain value is a framework's bookkeeping.
             is_public, is_plain = name[0] != "_", isinstance(value, int | float | str)
-            if (is_public or is_plain) if is_layer else (is_public and is_plain):
+            if (is_public or is_plain) if is_layer else (is_public and _is_noted(value)):
                 yield _Entry(vars(owner), name)
 
 

@@ -66,7 +66,7 @@ def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
             variables at every call; or a Keras assignment or random draw inside a traced branch,
             a traced loop or an inner traced function.
         ValueError: If `fn` does something else on its second run, as it would with NumPy noise or
-            a list whose contents have changed.
+            a list that has grown.
         ValueError: If `fn` is differentiated in forward mode.
         InvalidArgumentError: If it reads a variable that is not Keras's, and that changes before
             the gradient is taken. Under XLA the gradient is NaN.

@@ -224,3 +224,27 @@ def test_a_tpu_reduction_is_traced_in_both_passes(kind):
 
     graph = step.get_concrete_function(tf.ones(2)).graph
     assert [op.type for op in graph.get_operations()].count(kind) == 3  # And the gradient's.
+
+
+@pytest.mark.parametrize("graph", [False, True])
+@pytest.mark.parametrize(
+    ("make", "key"),
+    [(lambda: {"gain": 2.0}, "gain"), (lambda: [1.0, np.float32(2)], 1)],
+    ids=["dict", "list"],
+)
+def test_a_number_in_a_container_that_only_a_custom_gradient_uses(make, key, graph):
+    config = types.SimpleNamespace(nested={"settings": make()})
+
+    def block(x):
+        gain = config.nested["settings"][key]
+        return tf.custom_gradient(lambda x: (x * 3, lambda dy: dy * 3 * gain))(x)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = ll.recompute_grad(block)(x)
+        config.nested["settings"][key] = 3.0
+        return tape.gradient(y, x)
+
+    assert (tf.function(step, autograph=False) if graph else step)(tf.ones(())) == 6
+    assert config.nested["settings"][key] == 3

@@ -48,25 +48,25 @@ def test_dropout_inside_a_conditional(x):
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_python_state_that_changes_between_the_passes(mode, x, in_mode):
-    state, rng, norm = {}, np.random.default_rng(0), ll.LayerNorm(center=False, scale=False)
+    state, rng, norm = [], np.random.default_rng(0), ll.LayerNorm(center=False, scale=False)
 
     def reversed_gradient(x):
-        strength = tf.ones_like(x) * state["value"]
+        strength = tf.ones_like(x) * state[-1]
         return tf.custom_gradient(lambda x: (x, lambda dy: -strength * dy))(x)
 
     def changing(block, first, second):
-        state["value"] = first()
-        return gradient(block, x, lambda: state.update(value=second()))
+        state.append(first())
+        return gradient(block, x, lambda: state.append(second()))
 
-    scaled, numbers = lambda x: x * state["value"], (lambda: 2.0, lambda: 3.0)
+    scaled, numbers = lambda x: x * state[-1], (lambda: 2.0, lambda: 3.0)
     for message, *case in [
         ("other tensors", scaled, lambda: tf.cos(x), lambda: tf.sin(x)),
         ("other constants", scaled, *numbers),
         ("other constants", lambda x: norm(x * rng.random(x.shape, "float32")), *numbers),
         ("other constants", reversed_gradient, *numbers),
         ("other constants", lambda x: tf.function(scaled, autograph=False)(x), *numbers),
-        ("other ops", lambda x: [x, tf.sin(x)][int(state["value"]) % 2] * x, *numbers),
-        ("other ops", lambda x: tf.cumsum(x, reverse=state["value"] == 2), *numbers),
+        ("other ops", lambda x: [x, tf.sin(x)][int(state[-1]) % 2] * x, *numbers),
+        ("other ops", lambda x: tf.cumsum(x, reverse=state[-1] == 2), *numbers),
     ]:
         with pytest.raises(ValueError, match=message):
             in_mode(lambda case=case: changing(*case), mode)()
