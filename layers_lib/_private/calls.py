@@ -38,7 +38,7 @@ def _keras_globals(**values: Any) -> Iterator[None]:
 
 
 def on_layer_calls(report: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
-    """Calls `report(layer)` as each layer starts to run, when it opens its name scope."""
+    """Calls `report(layer)` whenever a layer opens its name scope: once or twice in a call."""
     outer = global_state.get_global_attribute("name_scope_stack", default=[])
     return _keras_globals(name_scope_stack=_ReportingScopes(outer, report))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -15,7 +16,9 @@ from layers_lib.examples._program import ExampleError
 
 def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """Returns `function(*arguments)`, from a process that is set up for `of_a_step`."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up) as pool:
+    # Without oneDNN, a product reserves as much as the CPU's cache, which swamps a small step.
+    environment = mock.patch.dict(os.environ, TF_ENABLE_ONEDNN_OPTS="1")
+    with environment, ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up) as pool:
         try:
             return pool.submit(function, *arguments).result()
         except (BrokenProcessPool, tf.errors.ResourceExhaustedError) as error:

@@ -38,9 +38,10 @@ def with_lora(embedding):
     embedding.enable_lora(2, lora_alpha=3, b_initializer="he_normal")
 
 
-def assert_follows(head, project=None, *, run=lambda step: step, dtype="float32", atol=1e-5):
+def assert_follows(head, project=None, *, run=lambda step: step, hidden=None, atol=1e-5):
     """Compares with `project`, which is by default the embedding's own reverse call."""
-    hidden = tf.cast(np.random.normal(size=(2, 5, DEPTH)), dtype)
+    if hidden is None:
+        hidden = tf.cast(np.random.normal(size=(2, 5, DEPTH)), tf.float32)
     sources = [weight.value for weight in head.trainable_weights]
 
     def logits(hidden):
@@ -115,7 +116,12 @@ def test_plain_embedding_gives_the_rows_that_it_looks_up(how):
 )
 def test_precision(policy, options, dtype):
     keras.config.set_dtype_policy(policy)
-    assert_follows(head_of(built(logit_soft_cap=3.0, **options)), dtype=dtype, atol=0.02)
+    embedding = built(logit_soft_cap=3.0, **options)
+    # Some CPUs add 16-bit products up in 16 bits. Once these are rounded, their sums are exact.
+    for table in embedding.weights:
+        table.assign(np.random.randint(-8, 9, table.shape) / 8 * (1 + 2e-4))
+    hidden = tf.cast(np.random.randint(-2, 3, (2, 5, DEPTH)) / 2 * (1 + 2e-4), dtype)
+    assert_follows(head_of(embedding), hidden=hidden, atol=0.02)
 
 
 def test_precision_inside_a_mixed_model():
