@@ -1,22 +1,31 @@
 PYTHON ?= python3
-PROFILE ?= quick
 BIN := .venv/bin
 VENV := .venv/.installed
-INSTALL := -m pip install --quiet --disable-pip-version-check
+FRAMEWORKS := .venv/.frameworks
+# Python compiles the few files that it imports faster than pip compiles them all.
+INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 PINNED := --constraint requirements-dev.txt
 # An empty network namespace.
 OFFLINE := unshare --map-root-user --net
 OLDEST := $(shell sed -nE 's/ *"(tensorflow|keras|griffe|hypothesis)>=([0-9.]+),.*/\1==\2/p' pyproject.toml)
 
-.PHONY: conform test lint docs record bench mutate test-install test-oldest test-ray check-tpu check-gpu
+.PHONY: conform test frameworks evidence lint docs record bench mutate test-install test-oldest test-ray check-tpu check-gpu
 
 # Checks the library against its specs. Try FLAGS=--profile=full.
 conform: $(VENV)
 	$(BIN)/layers-conform $(FLAGS)
 
-# The quick checks on every spec, and all other tests. PROFILE=full runs the whole table of checks.
+# PROFILE=full adds the slow tests, among them the full profile on every spec.
+# Those on PyTorch and JAX skip until `make frameworks`.
 test: $(VENV)
-	CONFORMANCE_PROFILE=$(PROFILE) $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(FLAGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal \
+		$(if $(filter full,$(PROFILE)),,-m "not slow") $(FLAGS)
+
+frameworks: $(FRAMEWORKS)
+
+# Measures the judge, beside allclose and gradcheck, on kernels written without sight of it.
+evidence: $(FRAMEWORKS)
+	PYTHONPATH=tools $(BIN)/python -m evidence $(FLAGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check .
@@ -66,4 +75,8 @@ $(VENV): requirements-dev.txt pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) --requirement requirements-dev.txt \
 		--editable '.[examples,litert,tensorboard]'
+	touch $@
+
+$(FRAMEWORKS): $(VENV) requirements-frameworks.txt
+	$(BIN)/python $(INSTALL) $(PINNED) --requirement requirements-frameworks.txt
 	touch $@

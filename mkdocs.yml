@@ -11,6 +11,7 @@ nav:
       - Tutorial: tutorial.md
       - Specs: specs.md
       - The conformance tool: conformance.md
+      - PyTorch and JAX: kernels.md
   - Saving memory: memory.md
   - Decoding: decoding.md
   - Inside training: insight.md

@@ -8,7 +8,7 @@ import keras
 import pytest
 import tensorflow as tf
 
-from layers_conform.checks.replicas import mirrored_strategy
+from layers_conform.frameworks.tensorflow.environment import mirrored_strategy
 
 # Must precede TensorFlow's first op. Replica tests use "CPU:0" and "CPU:1".
 tf.config.set_logical_device_configuration(

@@ -8,7 +8,7 @@ from absl.testing import flagsaver
 
 from benchmarks import compiled, layer_norm, logistic_loss
 from benchmarks.overview import measuring, works
-from layers_conform.compilers.process import compiler
+from layers_conform.frameworks.tensorflow.compilers.process import compiler
 
 
 @pytest.mark.parametrize(

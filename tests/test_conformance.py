@@ -1,7 +1,7 @@
-"""The checks of one profile, on every spec of the library. CI runs the full one."""
+"""The full profile, on every spec of the library. `make conform` runs the quick one."""
 
-import os
+import pytest
 
 from layers_conform import conformance_test
 
-test_library = conformance_test(profile=os.environ.get("CONFORMANCE_PROFILE", "quick"))
+test_library = pytest.mark.slow(conformance_test())

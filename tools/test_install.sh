@@ -25,7 +25,11 @@ grep -hv '^keras==' "$checkout/requirements-dev.txt" | cat - "$checkout/requirem
 install=(environment/bin/pip install --quiet --disable-pip-version-check --no-compile -c pins.txt)
 "${install[@]}" "$package"
 ls environment/lib/*/site-packages/layers_{lib,specs,conform}/py.typed >/dev/null
-environment/bin/layers-conform --html=report.html
+# The checks that depend most on Keras. `make test-oldest` runs all the quick ones.
+environment/bin/layers-conform --html=report.html --checks=examples,weights,reference,laws
+environment/bin/layers-conform --spec=LayerNorm,Residual
+missing=$(environment/bin/layers-conform --framework=torch 2>&1 || true)
+grep -q "pip install torch" <<<"$missing"
 
 "${install[@]}" keras-hub pytest pytest-xdist
 environment/bin/python -c "import keras_hub"  # So that its tests cannot skip.

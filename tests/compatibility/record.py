@@ -19,11 +19,12 @@ from absl import flags
 
 import layers_lib as ll
 import layers_lib.examples
-from layers_conform import cli
 from layers_conform.cases.drawing import cases
 from layers_conform.cases.search import Search
+from layers_conform.frameworks.keras.subject import KerasSubject
+from layers_conform.frameworks.tensorflow.framework import TensorFlow
 from layers_conform.reading.catalogue import load_specs
-from layers_conform.running.instance import Instance
+from layers_conform.runner import cli
 from layers_conform.targets import own_target, resolve
 
 RECORDS = Path(__file__).with_name("records")
@@ -104,7 +105,7 @@ def layers_model(names):
         spec = SPECS[name]
         rules = {"training": False, "mask": None} if spec.kind == "layer" else {}
         for case in Search(cases(spec, rules, seed=0), seed=0, size=20).varied(2, lambda _: True):
-            instance = Instance(resolve(own_target(spec)), case)
+            instance = KerasSubject(TensorFlow(), resolve(own_target(spec)), case)
             if "seed" in instance.options:
                 instance.options["seed"] = 1
             tensors = instance.tensors()

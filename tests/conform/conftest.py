@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from layers_conform.reading.catalogue import find_definitions
-from layers_conform.session import Request, Session
+from layers_conform.runner.request import Request
+from layers_conform.runner.session import Session
 
 SAMPLES = Path(__file__).parent / "samples"
 

@@ -12,7 +12,8 @@ from layers_conform.authoring.skeleton import skeleton
 from layers_conform.authoring.sync import sync
 from layers_conform.errors import UsageError
 from layers_conform.reading.catalogue import load_specs
-from layers_conform.session import Request, Session
+from layers_conform.runner.request import Request
+from layers_conform.runner.session import Session
 
 _numbers = itertools.count()
 

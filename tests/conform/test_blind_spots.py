@@ -10,7 +10,8 @@ import wrong_layers
 
 from layers_conform import Adapter
 from layers_conform.cases.ladder import Ladder
-from layers_conform.session import Request, Session
+from layers_conform.runner.request import Request
+from layers_conform.runner.session import Session
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,8 @@ from layers_conform.session import Request, Session
 def test_the_quick_profile_catches(target, spec, check):
     session = Session(Request((spec,), target=target, profile="quick"), shrink=False)
     assert (spec, check) in session.plan()
-    assert session.run(spec, check).status == "failed"
+    result = session.run(spec, check)
+    assert result.status == "failed" and "Raised at" not in result.message
 
 
 def without_spec(target, check, arguments=None, inputs=None):
@@ -97,6 +99,6 @@ def test_comparing_no_element_is_no_pass(judge, monkeypatch, values, where):
     def check(trial):
         trial.close("The output", values, values + 1, 0.0, where=where)
 
-    monkeypatch.setattr("layers_conform.checks.values.weights", check)
-    result = judge("LayerNorm", "weights")
-    assert result.status == "skipped" and "It compared nothing" in result.message
+    monkeypatch.setattr("layers_conform.checks.reference.check", check)
+    result = judge("layer_norm", "reference")
+    assert result.status == "skipped" and "It compared no values" in result.message

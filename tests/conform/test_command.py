@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from layers_conform import cli, commands, workers
 from layers_conform.errors import UsageError
-from layers_conform.session import Request
+from layers_conform.runner import cli, commands, workers
+from layers_conform.runner.request import Request
 
 DOUBLING = '''
 @spec(target="trouble:{name}_implemented", exceptions={exceptions})

@@ -12,10 +12,11 @@ import pytest
 import tensorflow as tf
 
 import layers_lib as ll
-from layers_conform.compilers import process
 from layers_conform.errors import UsageError, Violation
-from layers_conform.running import hlo
-from layers_conform.session import Request, Session
+from layers_conform.frameworks.tensorflow import hlo
+from layers_conform.frameworks.tensorflow.compilers import process
+from layers_conform.runner.request import Request
+from layers_conform.runner.session import Session
 
 
 @pytest.fixture
@@ -99,7 +100,7 @@ def test_the_compiler_has_no_network(tpu, require):
 @pytest.mark.parametrize("kind", ["tpu", "gpu"])
 def test_without_the_extra_it_is_skipped_with_the_command(kind, judge, monkeypatch):
     monkeypatch.setitem(sys.modules, process.CHIPS[kind].module, None)
-    monkeypatch.setattr("layers_conform.checks.compiling.compiler", process.Compiler)
+    monkeypatch.setattr("layers_conform.frameworks.tensorflow.compiling.compiler", process.Compiler)
     result = judge("LayerNorm", kind)
     assert result.status == "skipped" and f"pip install '.[{kind}-check]'" in result.message
 

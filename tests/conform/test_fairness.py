@@ -9,7 +9,8 @@ import tensorflow as tf
 
 import layers_lib as ll
 from layers_conform.cases import derivatives
-from layers_conform.session import Request, Session
+from layers_conform.runner.request import Request
+from layers_conform.runner.session import Session
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import wrong_layers
 
 from layers_conform import Adapter, conformance_test
 from layers_conform.errors import UsageError
-from layers_conform.session import Request, Session
+from layers_conform.runner.request import Request
+from layers_conform.runner.session import Session
 
 
 def test_failure_is_shrunk_and_cites_its_clause(judge):
@@ -137,7 +138,7 @@ def test_without_a_spec_a_function_is_judged():
 )
 def test_misuse_is_explained(request_, message):
     with pytest.raises(UsageError, match=message):
-        Session(Request(**request_)).import_targets()
+        Session(Request(**request_)).prepare()
 
 
 def test_one_line_under_pytest_with_strict_expected_failures(pytester):

@@ -12,8 +12,8 @@ from layers_conform import conformance_test
 from layers_conform.checks import CHECKS
 from layers_lib import _gradients, _private
 
-# The others need a compiler, and have their mistakes in test_devices.py.
-IN_A_PROFILE = [name for name, check in CHECKS.items() if not check.by_name_only]
+# Those that need a compiler have their mistakes in test_devices.py, and `strides` in kernels/.
+IN_A_PROFILE = [n for n, check in CHECKS.items() if not check.by_name_only and n != "strides"]
 
 test_plain_layer_norm = conformance_test("LayerNorm", plain_layers.LayerNorm)
 test_plain_shake_shake = conformance_test(
@@ -67,7 +67,7 @@ def test_check_catches_what_comparing_values_misses(judge, check):
 def test_faults_that_hide_behind_right_values_are_caught(judge, monkeypatch, part, fault, saying):
     monkeypatch.setattr(f"layers_lib.{part}", fault)
     only_eager = {"in eager mode": lambda step: step}  # To save time.
-    monkeypatch.setattr("layers_conform.checks.laws._COMPILERS", only_eager)
+    monkeypatch.setattr("layers_conform.frameworks.tensorflow.checks.laws._COMPILERS", only_eager)
     assert saying in judge("recompute_grad", "laws").message
 
 

@@ -6,7 +6,8 @@ import pytest
 import wrong_layers
 
 from layers_conform.cases.guesses import defaults_of, guesses
-from layers_conform.session import Request, Session
+from layers_conform.runner.request import Request
+from layers_conform.runner.session import Session
 
 
 def saving(target, spec=None, **request):

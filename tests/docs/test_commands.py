@@ -9,18 +9,18 @@ import tomllib
 
 import pytest
 from example_runs import run
-from snippets import PAGES, ROOT, blocks_of, text_of
+from snippets import PAGES, ROOT, RUN_WHOLE, blocks_of, text_of
 
-from layers_conform import cli, commands
 from layers_conform.errors import UsageError
-from layers_conform.session import Session
+from layers_conform.runner import cli, commands
+from layers_conform.runner.session import Session
 from layers_lib.examples import _run
 
 LINES = {
     line
     for page in PAGES
     for language, _, text in blocks_of(page)
-    if language not in ("python", "diff") and page != "docs/tutorial.md"  # That one is run whole.
+    if language not in ("python", "diff") and page not in RUN_WHOLE
     for line in text.splitlines()
 }
 

@@ -1,5 +1,6 @@
 """The docs are run as they are written."""
 
+import importlib.util
 import os
 import re
 import shlex
@@ -12,20 +13,36 @@ from snippets import BLOCK, PAGES, ROOT, blocks_of, python_of, text_of
 
 import layers_lib as ll
 from layers_conform.checks import CHECKS
-from layers_conform.session import Request, Session
+from layers_conform.runner.request import Request
+from layers_conform.runner.session import Session
 
 CONFORMANCE = text_of("docs/conformance.md")
 FINDINGS = re.findall(r"\| `layers-conform (.*)` \|", CONFORMANCE.partition("finds in Keras")[2])
 
 
+@pytest.mark.slow
 def test_tutorial(tmp_path):
+    follow("docs/tutorial.md", tmp_path)
+    assert " 0 failed" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_judging_a_kernel(tmp_path, require):
+    require(importlib.util.find_spec("torch"), "make frameworks")
+    assert "with depth=65" in follow("docs/kernels.md", tmp_path)
+
+
+def follow(page, tmp_path):
+    """Writes a page's files and runs its commands. Returns what they print."""
+    printed = ""
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    for language, title, text in blocks_of("docs/tutorial.md"):
+    for language, title, text in blocks_of(page):
         if language == "sh":
             run = subprocess.run(
                 shlex.split(text), cwd=tmp_path, env=environment, capture_output=True, text=True
             )
             assert run.returncode == (title == "fails"), f"{text}\n{run.stdout}\n{run.stderr}"
+            printed += run.stdout
         elif language == "python":
             (tmp_path / title).write_text(text, "utf-8")
         else:
@@ -33,7 +50,7 @@ def test_tutorial(tmp_path):
             source = (tmp_path / title).read_text("utf-8")
             assert old in source
             (tmp_path / title).write_text(source.replace(old, new), "utf-8")
-    assert " 0 failed" in (tmp_path / "report.html").read_text("utf-8")
+    return printed
 
 
 def optuna_pruned_the_poor_trial(names):

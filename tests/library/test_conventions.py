@@ -15,8 +15,9 @@ import layers_lib as ll
 from layers_conform.cases.drawing import cases
 from layers_conform.cases.reference import evaluate
 from layers_conform.cases.search import Search
+from layers_conform.frameworks.keras.subject import KerasSubject
+from layers_conform.frameworks.tensorflow.framework import TensorFlow
 from layers_conform.reading.catalogue import load_specs
-from layers_conform.running.instance import Instance
 from layers_conform.targets import own_target, resolve
 
 SPECS = load_specs()
@@ -28,7 +29,7 @@ def an_instance(name):
     spec = SPECS[name]
     rules = {"training": False, "mask": None} if spec.kind == "layer" else {}
     (case,) = Search(cases(spec, rules, seed=0), seed=0, size=20).varied(1, lambda _: True)
-    return Instance(resolve(own_target(spec)), case)
+    return KerasSubject(TensorFlow(), resolve(own_target(spec)), case)
 
 
 def functional_model(instance):
@@ -71,7 +72,7 @@ def test_functions_take_keras_tensors_arrays_and_lists(name):
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if not SPECS[name].declared.random])
 def test_functions_run_in_litert(name):
     for case in Search(cases(SPECS[name], {}, seed=0), seed=0, size=20).varied(4, lambda _: True):
-        assert_runs_in_litert(Instance(resolve(own_target(SPECS[name])), case))
+        assert_runs_in_litert(KerasSubject(TensorFlow(), resolve(own_target(SPECS[name])), case))
 
 
 def assert_runs_in_litert(instance):

@@ -11,9 +11,9 @@ from absl import app, flags
 from benchmarks import group_norm, layer_norm, logistic_loss, timing
 from benchmarks.memory import workloads
 from benchmarks.memory.workloads import MIB
-from layers_conform.compilers.process import CHIPS, Compiler, Cost, compiler
 from layers_conform.errors import CannotRun
-from layers_conform.running import hlo
+from layers_conform.frameworks.tensorflow import hlo
+from layers_conform.frameworks.tensorflow.compilers.process import CHIPS, Compiler, Cost, compiler
 
 # Larger than on the CPU: a TPU pads the last axis to 128, and keeps small arrays on the chip.
 _MEMORY: dict[str, tuple[Callable[[], workloads.Workload], list[str]]] = {

@@ -14,7 +14,7 @@ from absl import app, flags
 
 from benchmarks import resident
 from layers_conform.errors import UsageError
-from layers_conform.running.environment import existing_device
+from layers_conform.frameworks.tensorflow.environment import existing_device
 
 ROUNDS = flags.DEFINE_integer("rounds", 30, "Timed calls of each side.", lower_bound=1)
 DEVICE = flags.DEFINE_string("device", "CPU:0", "Where to run, such as GPU:0.")

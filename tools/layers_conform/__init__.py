@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from layers_conform.runner.testing import conformance_test
     from layers_conform.targets import Adapter
-    from layers_conform.testing import conformance_test
 
 __all__ = ["Adapter", "conformance_test"]
 
@@ -16,7 +16,7 @@ def __getattr__(name: str) -> Any:
 
         return Adapter
     if name == "conformance_test":
-        from layers_conform.testing import conformance_test
+        from layers_conform.runner.testing import conformance_test
 
         return conformance_test
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,6 @@
 """`python -m layers_conform`, the same as `layers-conform`."""
 
-from layers_conform.cli import run
+from layers_conform.runner.cli import run
 
 if __name__ == "__main__":
     run()

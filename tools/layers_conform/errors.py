@@ -4,6 +4,8 @@ import dataclasses
 import difflib
 from collections.abc import Iterable
 
+Errors = tuple[type[Exception], ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class Clause:

@@ -7,7 +7,7 @@ from layers_conform.errors import Clause
 
 Status = Literal["passed", "failed", "skipped"]
 # What a check can compare. Values and gradients are numbers, and a fact is anything at all.
-Subject = Literal["facts", "values", "gradients"]
+Compared = Literal["facts", "values", "gradients"]
 DEFAULT_DEVICE = "CPU:0"
 DEFAULT_TIMEOUT = 600.0
 
@@ -21,6 +21,7 @@ class Result:
         case: The case that failed, or else the one that came closest to its tolerance.
         cases: How many cases gave evidence.
         command: A command that repeats this check alone.
+        snippet: Python that repeats the case that failed, in the target's framework alone.
         compiled: For each program that a device's compiler took, its policy, case and cost.
     """
 
@@ -36,6 +37,7 @@ class Result:
     seconds: float = 0.0
     command: str = ""
     compiled: list[dict[str, Any]] = dataclasses.field(default_factory=list, hash=False)
+    snippet: str = ""
 
     def evidence(self) -> list[tuple[str, str]]:
         """Labelled lines of text, the same in every report."""
@@ -51,6 +53,7 @@ class Result:
                 for each in self.compiled
             ),
             "repeat": self.command,
+            "paste": self.snippet,
         }
         return [(label, text) for label, text in rows.items() if text]
 

@@ -13,14 +13,18 @@ import numpy as np
 
 from layers_conform.cases.case import Case
 from layers_conform.cases.drawing import cases
+from layers_conform.cases.precision import FLOAT32, Policy, largest, sensitivity
 from layers_conform.cases.search import Search
 from layers_conform.errors import CannotRun, Clause, Unsuitable, Violation
-from layers_conform.reading.catalogue import LIBRARY_SPECS
 from layers_conform.reading.spec import Spec
-from layers_conform.results import DEFAULT_TIMEOUT, Subject
+from layers_conform.results import DEFAULT_TIMEOUT, Compared
+from layers_conform.seam.framework import Framework
+from layers_conform.seam.subject import Subject
 from layers_conform.targets import Adapter, rules_for
 
 _SMALLEST_POOL = 40
+_PACKAGES = "layers_conform|keras|tensorflow|torch|jax|flax|equinox|numpy|hypothesis"
+_MACHINERY = re.compile(rf"[/\\]({_PACKAGES})[/\\]|__autograph|contextlib")
 
 
 @dataclasses.dataclass
@@ -41,6 +45,7 @@ class Trial:
         own: Whether the target is the spec's own implementation, rather than someone else's.
         clause: The clause being checked, which a failure will cite.
         case: The case being run, which a failure will show.
+        latest: The subject that was set up last, whose run a failure spells as code.
         compared: What kinds of thing it has compared so far.
         smallest_pool: How many cases are drawn, to choose the few that are run.
         remark: How far the check went, for the report of a pass.
@@ -50,6 +55,7 @@ class Trial:
         self,
         spec: Spec,
         target: Adapter,
+        framework: Framework,
         check: str,
         *,
         seed: int,
@@ -59,24 +65,88 @@ class Trial:
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self.spec, self.target, self.thorough, self.own = spec, target, thorough, own
-        self.timeout = timeout
+        self.framework, self.timeout = framework, timeout
+        self.latest: Subject | None = None
         self.seed = zlib.crc32(f"{seed} {spec.name} {check}".encode()) >> 2
         self.clause: Clause = spec.doc.formula
         self.case: Case | str = ""
         self.closest = Evidence()
         self.cases = 0
         self.compiled: list[dict[str, Any]] = []
-        self.compared: set[Subject] = set()
+        self.compared: set[Compared] = set()
         self.remark = ""
+        self.demands_stability = check == "hard_inputs"
         self.smallest_pool = _SMALLEST_POOL
-        self._shrink = shrink
+        self.shrinks = shrink
         self._comparisons = 0
         self._unsuitable = ""
 
     @property
     def is_library(self) -> bool:
         """Whether the target is one of this library's. They are many, so each gets fewer cases."""
-        return self.own and self.spec.definition.__module__.startswith(f"{LIBRARY_SPECS}.")
+        return self.own and self.spec.is_library
+
+    @property
+    def is_keras(self) -> bool:
+        return self.framework.subject.is_keras
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether one of the library's specs judges a target that was not written for Keras.
+
+        Such a target is held to the maths, and not to the library's interface.
+        """
+        return self.spec.is_library and not self.is_keras
+
+    @property
+    def has_a_plain_version(self) -> bool:
+        """Whether its reference is the user's, from `--reference`."""
+        return self.spec.plain_version is not None
+
+    @property
+    def pinned(self) -> set[str]:
+        """The names that the adapter fixes, which no check may vary."""
+        return {*rules_for(self.spec, self.target)}
+
+    def fewer_if_random(self, count: int) -> int:
+        """A random function is run hundreds of times for each case, so it gets fewer."""
+        return max(1, count // 5) if self.spec.declared.random else count
+
+    def subject(self, case: Case, policy: Policy = FLOAT32, *, seeded: bool = True) -> Any:
+        """Constructs the target for `case`. The result is a `framework.subject`."""
+        self.latest = None
+        self.latest = self.framework.subject(
+            self.framework, self.target, case, policy, seeded=seeded
+        )
+        return self.latest
+
+    def loaded(self, case: Case, policy: Policy = FLOAT32) -> Any:
+        """A subject that has the case's weights."""
+        return self.subject(case, policy).build().load()
+
+    def seeded(self, case: Case, seed: int | None) -> Any:
+        """A loaded subject whose noise follows from `seed` alone, or from nothing."""
+        subject = self.subject(case.replace(names={**case.names, "seed": seed}), seeded=False)
+        return subject.build().load()
+
+    def conditioning(self, case: Case, policy: Policy, quantity: Callable[[Case], Any]) -> float:
+        """What an ill-conditioned `quantity` adds to its tolerance.
+
+        A textbook formula such as `mean(x**2) - mean(x)**2` squares the condition number, and some
+        frameworks choose it for speed. Outside Keras, only `hard_inputs` holds that against them.
+        """
+        moves = sensitivity(case, policy.roundoff, quantity)
+        if self.is_keras or self.demands_stability or policy.roundoff != FLOAT32.roundoff:
+            return 2 * moves
+        size = max(largest(quantity(case)), 1.0)
+        return 2 * moves + min(moves**2 / (policy.roundoff * size), size / 10)
+
+    def words_for(self, policy: Policy) -> str:
+        return f"in {policy.name if self.is_keras else policy.compute_dtype}"
+
+    def add_remark(self, remark: str) -> None:
+        if remark not in self.remark:
+            self.remark = f"{self.remark} {remark}".strip()
 
     def count(self, quick: int, library: int, other: int) -> int:
         """Picks a number of cases by the profile and the target. A few need only a small pool."""
@@ -112,12 +182,12 @@ class Trial:
             except CannotRun:
                 raise
             except Exception as error:
-                if not (self._shrink and shrink):
+                if not (self.shrinks and shrink):
                     raise
                 raise self._shrunk(search, case, error, body, where) from None
             if self.cases >= wanted:
                 break
-        self.case = ""
+        self.case, self.latest = "", None
 
     def _shrunk(
         self,
@@ -128,18 +198,19 @@ class Trial:
         where: Callable[[Case], Any],
     ) -> Exception:
         """Returns the error of the smallest case that fails as `case` did."""
-        failures = {repr(case.drawn): (error, self.case, self.clause)}
+        failures = {repr(case.drawn): (error, self.case, self.clause, self.latest)}
 
         def fails(smaller: Case) -> bool:
             try:
                 if where(smaller):
                     self._run(body, smaller)
             except Exception as again:
-                failures[repr(smaller.drawn)] = again, self.case, self.clause
+                failures[repr(smaller.drawn)] = again, self.case, self.clause, self.latest
                 return type(again) is type(error)
             return False
 
-        smallest, self.case, self.clause = failures[repr(search.shrink(case, fails).drawn)]
+        found = failures[repr(search.shrink(case, fails).drawn)]
+        smallest, self.case, self.clause, self.latest = found
         return smallest
 
     def _run(self, body: Callable[[Case], Any], case: Case) -> None:
@@ -156,9 +227,9 @@ class Trial:
         except Unsuitable as reason:
             self._unsuitable = str(reason) or self._unsuitable
 
-    def note_compared(self, *subjects: Subject) -> None:
+    def note_compared(self, *kinds: Compared) -> None:
         self._comparisons += 1
-        self.compared |= {"facts", *subjects}
+        self.compared |= {"facts", *kinds}
 
     @contextlib.contextmanager
     def circumstance(self, words: str) -> Iterator[None]:
@@ -218,10 +289,12 @@ class Trial:
         detail = f"{place} is {found:.{digits}g}, not {due:.{digits}g}."
         self.within(what, float(errors[index]), float(tolerance[index]), detail)
 
-    def require_evidence(self, subject: Subject) -> None:
+    def require_evidence(self, kind: Compared) -> None:
         """A check that compared nothing of what it is about has not passed."""
-        if subject not in self.compared:
-            what = "nothing" if subject == "facts" else f"no {subject}"
+        if kind not in self.compared:
+            what = "nothing" if kind == "facts" else f"no {kind}"
+            if "declines" in self.remark:
+                raise CannotRun(self.remark)
             raise CannotRun(
                 f"It compared {what}. None of the cases that the spec allows can show this. "
                 f"{self._unsuitable}".strip()
@@ -240,10 +313,7 @@ def describe_error(error: BaseException) -> str:
     text = own_words(error)
     text = text if len(text) <= 1200 else f"{text[:400]} [...] {text[-800:]}"
     frames = traceback.extract_tb(error.__traceback__)
-    foreign = re.compile(
-        r"[/\\](layers_conform|keras|tensorflow|numpy|hypothesis)[/\\]|__autograph|contextlib"
-    )
-    frame = next((f for f in reversed(frames) if not foreign.search(f.filename)), frames[-1])
+    frame = next((f for f in reversed(frames) if not _MACHINERY.search(f.filename)), frames[-1])
     return f"{prefix}{type(error).__name__}: {text}\nRaised at {frame.filename}:{frame.lineno}."
 
 

@@ -13,9 +13,11 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from layers_conform.checks import CHECKS
+from layers_conform.checks import CHECKS, functions_of
+from layers_conform.frameworks import Choice
 from layers_conform.reading.catalogue import find_definitions
-from layers_conform.session import Request, Session
+from layers_conform.runner.request import Request
+from layers_conform.runner.session import Session
 from mutation.mutants import Mutant
 
 LIBRARY = Path("layers_lib")
@@ -34,8 +36,8 @@ class Baseline:
 def preload() -> None:
     """Imports all but the library, and runs no op: TensorFlow's threads do not survive a fork."""
     find_definitions()
-    for check in CHECKS.values():
-        check.load()
+    for check in CHECKS:
+        functions_of(check, Choice("tensorflow", is_keras=True))
 
 
 def _session(specs: tuple[str, ...], checks: tuple[str, ...] = ()) -> Session:
@@ -52,10 +54,10 @@ def _note_calls_in(called: set[CodeType]) -> None:
 
 def baseline(specs: tuple[str, ...], checks: tuple[str, ...]) -> list[Baseline]:
     """Runs every check on the unchanged library, where each must pass."""
-    session, found = _session(specs, checks), []
     at_import: set[CodeType] = set()
     _note_calls_in(at_import)
-    session.import_targets()
+    session, found = _session(specs, checks), []
+    session.prepare()
     for task in session.plan():
         called, start = set(at_import), time.process_time()
         _note_calls_in(called)

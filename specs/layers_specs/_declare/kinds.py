@@ -141,7 +141,7 @@ class Layer(_Configured):
         inputs = [np.asarray(x) for x in inputs] if several else np.asarray(inputs)
         shape = [x.shape for x in inputs] if several else inputs.shape
         rng = np.random.default_rng(0)
-        weights = _initial_values(self.weights(shape), rng)
+        weights = initial_values(self.weights(shape), rng)
         arrays: dict[str, Any] = {
             k: np.asarray(v) if isinstance(v, list) else v for k, v in arguments.items()
         }
@@ -151,7 +151,7 @@ class Layer(_Configured):
         return self.run(weights, inputs=inputs, training=training, **arrays).outputs
 
 
-def _initial_values(weights: Sequence[Weight], rng: np.random.Generator) -> Weights:
+def initial_values(weights: Sequence[Weight], rng: np.random.Generator) -> Weights:
     values: dict[str, Array] = {}
     for weight in sorted(weights, key=lambda weight: callable(weight.initializer)):
         if callable(start := weight.initializer):

@@ -1,5 +1,7 @@
 """Mistakes that no small, single call shows: those of size, of memory and of side effects."""
 
+import functools
+
 import keras
 import numpy as np
 import plain_layers as plain
@@ -19,9 +21,9 @@ class PoolsOneBlock(ll.GlobalPool):
 
 @caught_by("sizes", "SRU", saying="The output")
 class ForgetsItsCell(ll.SRU):
-    def call(self, inputs, mask=None):
+    def call(self, inputs, mask=None, initial_state=None):
         blocks = [slice(start, start + 64) for start in range(0, inputs.shape[1] or 1, 64)]
-        run = super().call
+        run = functools.partial(super().call, initial_state=initial_state)
         return tf.concat(
             [run(inputs[:, b], None if mask is None else mask[:, b]) for b in blocks], 1
         )
@@ -198,3 +200,12 @@ class Window(keras.Layer):
 class HiddenWindow(keras.Layer):
     def call(self, inputs):
         return tf.reduce_mean(inputs[:, :128], 1)
+
+
+@caught_by("accumulation", "RunningMean", saying="bfloat16: The output")
+class SumsInItsOwnDtype(plain.RunningMean):
+    def call(self, inputs, mask=None):
+        real = tf.ones_like(inputs) * (
+            1 if mask is None else tf.cast(mask, inputs.dtype)[..., None]
+        )
+        return tf.cumsum(inputs * real, 1) / tf.maximum(tf.cumsum(real, 1), 1)

@@ -35,7 +35,7 @@ def _logistic(levels: Any, parameters: Any) -> Any:
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
-    "layer_norm": lambda x, *weights: functional.layer_norm(x, x.shape[-1:], *weights, eps=1e-6),
+    "layer_norm": lambda x, gamma, beta: functional.layer_norm(x, x.shape[-1:], gamma, beta, 1e-6),
     "groups": _by_channel(lambda x, *weights: functional.group_norm(x, 8, *weights)),
     "instances": _by_channel(lambda x, *weights: functional.group_norm(x, x.shape[1], *weights)),
     "logistic": _logistic,

@@ -66,7 +66,13 @@ def slope(
     """Returns the gradient that the spec calls for on `key`, projected onto `way`."""
     declared = declared_gradients(case, noise, cotangents)
     if key in declared:
-        return Estimate(float(np.sum(declared[key] * way)), 0.0)
+        value = float(np.sum(declared[key] * way))
+        if not case.spec.is_stand_in:
+            return Estimate(value, 0.0)
+        # A framework's gradient picks a side at a kink, and the target may pick the other.
+        sides = (moved(case, {key: way}, distance) for distance in (-step, step))
+        beside = [np.sum(declared_gradients(s, noise, cotangents)[key] * way) for s in sides]
+        return Estimate(value, float(np.max(np.abs(np.subtract(beside, value)))))
     return derivative(
         lambda t: objective(moved(case, {key: way}, t), noise, cotangents),
         step,
@@ -80,6 +86,8 @@ def total_slope(
     """Like `slope`, over several tensors at once and in two evaluations."""
     declared = declared_gradients(case, noise, cotangents)
     numeric = {key: way for key, way in direction.items() if key not in declared}
-    ahead, behind = (objective(moved(case, numeric, h), noise, cotangents) for h in (step, -step))
     known = sum(np.sum(declared[key] * way) for key, way in direction.items() if key in declared)
+    if not numeric:
+        return float(known)
+    ahead, behind = (objective(moved(case, numeric, h), noise, cotangents) for h in (step, -step))
     return float(known + (ahead - behind) / (2 * step))

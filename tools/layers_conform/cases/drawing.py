@@ -48,9 +48,9 @@ def redrawn(case: Case, changes: Mapping[str, Any], note: str = "") -> Case:
     return _Builder(case.spec, rules, recall, seed).build(True).replace(note=note)
 
 
-def another_batch(case: Case) -> Case:
+def another_batch(case: Case, step: int = 1) -> Case:
     """Returns `case` with new values in its inputs, and the same shapes and weights."""
-    return case.with_values(redrawn(case, {VARIANT: case.names[VARIANT] + 1}).inputs)
+    return case.with_values(redrawn(case, {VARIANT: case.names[VARIANT] + step}).inputs)
 
 
 def resized(case: Case, sizes: Mapping[Axis, int], note: str = "") -> Case:

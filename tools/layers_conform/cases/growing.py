@@ -17,7 +17,7 @@ def growing_axes(case: Case, pinned: Collection[str]) -> list[Axis]:
     patterns = [p for name, p in spec.tensors.items() if name in given]
     names = [n for p in patterns for d in p.dimensions for n in d.names]
     names += [name for name in case.drawn if " axis " in name]  # Those of `_` and `...`.
-    names += [name for name in spec.options if _is_a_width(case, name)]
+    names += [name for name in spec.options if not spec.is_stand_in and _is_a_width(case, name)]
     axes: list[Axis] = []
     for name in dict.fromkeys(names):
         value = case.names.get(name)

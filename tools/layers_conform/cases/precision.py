@@ -15,12 +15,20 @@ _LARGER_CHANGES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """A Keras dtype policy, and how many roundings a correct implementation may lose in it."""
+    """A dtype to compute in, and how many roundings a correct implementation may lose in it.
+
+    Attributes:
+        name: Keras's name for it.
+        may_narrow: Whether the target may compute in float32 inside, as most kernels do.
+        throughout: Whether the target's own casts to float32 are overruled, where they can be.
+    """
 
     name: str
     compute_dtype: str
     value_roundings: float
     gradient_roundings: float
+    may_narrow: bool = False
+    throughout: bool = False
 
     @property
     def numpy_dtype(self) -> Any:
@@ -31,21 +39,25 @@ class Policy:
         return "float64" if self.compute_dtype == "float64" else "float32"
 
     @property
+    def _limits(self) -> Any:
+        return ml_dtypes.finfo(np.float32 if self.may_narrow else self.numpy_dtype)
+
+    @property
     def roundoff(self) -> float:
-        return float(ml_dtypes.finfo(self.numpy_dtype).eps) / 2
+        return float(self._limits.eps) / 2
 
     @property
     def largest(self) -> float:
-        return float(ml_dtypes.finfo(self.numpy_dtype).max)
+        return float(self._limits.max)
 
     @property
     def smallest_step(self) -> float:
         """Below this, results may be flushed to zero."""
-        return float(ml_dtypes.finfo(self.numpy_dtype).smallest_normal)
+        return float(self._limits.smallest_normal)
 
     @property
     def spacing_at_zero(self) -> float:
-        return float(ml_dtypes.finfo(self.numpy_dtype).smallest_subnormal)
+        return float(self._limits.smallest_subnormal)
 
     def rounded(self, case: Case) -> Case:
         """Gives `case` values that the compute dtype holds exactly, using all of its digits."""
@@ -62,6 +74,8 @@ class Policy:
 # Gradients get more: their terms cancel, as a norm's do, in ways that no perturbation shows.
 FLOAT32 = Policy("float32", "float32", 32, 1024)
 FLOAT64 = Policy("float64", "float64", 64, 4096)
+NARROWED_FLOAT64 = Policy("float64", "float64", 32, 1024, may_narrow=True)
+ALL_FLOAT64 = dataclasses.replace(FLOAT64, throughout=True)
 MIXED_FLOAT16 = Policy("mixed_float16", "float16", 8, 32)
 MIXED_BFLOAT16 = Policy("mixed_bfloat16", "bfloat16", 8, 16)
 

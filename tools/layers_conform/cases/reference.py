@@ -79,15 +79,17 @@ def evaluate_checked(case: Case) -> Expected:
     expected = evaluate(case, some_noise(case))
     for index, output in enumerate(expected.outputs):
         if output.dtype.kind == "f" and not np.isfinite(output[expected.real(index)]).all():
+            if case.spec.plain_version:
+                raise Unsuitable("The reference's output is not finite. Narrow --inputs.")
             whose = "The output" if case.spec.self_referential else "The reference's own output"
             raise Violation(f"{whose} is not finite.")
-    if case.spec.self_referential and not case.training:
+    if case.spec.self_referential and not (case.training or case.spec.declared.random):
         pairs = zip(expected.outputs, evaluate(case).outputs, strict=True)
         if not all(np.allclose(first, again, equal_nan=True) for first, again in pairs):
             raise Violation("Two calls at inference differ. Noise must be off there.")
     if not all(np.isfinite(value).all() for value in expected.state.values()):
         raise Violation("The state after the reference's call is not finite.")
-    if (pattern := case.spec.returns) is not None:
+    if (pattern := case.spec.returns) is not None and not case.spec.is_stand_in:
         sizes = {name: value for name, value in case.names.items() if value is not None}
         shapes = [output.shape for output in expected.outputs]
         elements = pattern.expand(sizes)

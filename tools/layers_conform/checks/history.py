@@ -2,29 +2,30 @@
 
 import copy
 from collections.abc import Container, Iterator
+from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
+from layers_conform.cases.axes import free_axes
 from layers_conform.cases.case import Case
 from layers_conform.cases.drawing import MASK_KIND, another_batch, size_of
 from layers_conform.cases.growing import derived, has_the_same_weights
-from layers_conform.cases.precision import FLOAT32, largest
+from layers_conform.cases.precision import FLOAT32
 from layers_conform.cases.reference import evaluate_checked, evaluate_derived
-from layers_conform.checks.agreement import random_cotangents, run_and_compare
-from layers_conform.checks.refusals import is_documented
-from layers_conform.checks.shapes import free_axes
+from layers_conform.comparing.agreement import run_and_compare
+from layers_conform.comparing.refusals import is_deliberate, is_documented
+from layers_conform.comparing.repetition import require_same_run
+from layers_conform.comparing.slopes import random_cotangents
 from layers_conform.errors import Unsuitable
-from layers_conform.running import modes
-from layers_conform.running.instance import Instance, Observed, gradients_of, weighted_sum
+from layers_conform.seam.framework import eager
+from layers_conform.seam.subject import Observed, Subject, Through
 from layers_conform.trial import Trial
 from layers_specs import Array, choice
 
 
-def history(trial: Trial) -> None:
+def check(trial: Trial) -> None:
     rules = {MASK_KIND: choice("holes", "padding")} if trial.spec.mask else {}
-    count = trial.count(quick=2, library=2, other=10)
+    count = trial.count(quick=2, library=2, other=2 if trial.framework.usually_compiles else 10)
     trial.for_cases(count, lambda case: _forgets_other_calls(trial, case), rules=rules)
 
 
@@ -38,25 +39,25 @@ def _forgets_other_calls(trial: Trial, case: Case) -> None:
         with trial.if_suitable():
             variants[variant] = _on_a_new_instance(trial, variant)
     trial.case = case
-    instance = Instance(trial.target, case).build()
-    first, calls = _call(instance, case, cotangents), ["an ordinary call"]
+    subject = trial.subject(case).build()
+    first, calls = _call(subject, case, cotangents), ["an ordinary call"]
     for variant, alone in variants.items():
         trial.case = variant
         with trial.circumstance(f"after {', '.join(calls)}, compared with a new instance"):
-            _require_same(trial, _call(instance, variant), alone)
+            require_same_run(trial, _call(subject, variant), alone)
         calls.append(f"one {variant.note}")
     trial.case = case
     with trial.circumstance(f"after {', '.join(calls)}, compared with the first"):
-        _require_same(trial, _call(instance, case, cotangents), first)
+        require_same_run(trial, _call(subject, case, cotangents), first)
     if cotangents:
         with trial.circumstance("called a second time before its backward pass"):
-            _is_shared_safely(trial, instance, cotangents, first)
+            _is_shared_safely(trial, subject, cotangents, first)
     if not (case.spec.declared.random or case.spec.self_referential):
         # What a whole class or module remembers, a new instance would remember too.
         trial.case = other = another_batch(case)
-        _prepare(instance, other)
+        _prepare(subject, other)
         with trial.circumstance("after calls on other values"):
-            run_and_compare(trial, instance, modes.eager(instance), evaluate_derived(other))
+            run_and_compare(trial, subject, eager(subject), evaluate_derived(other))
 
 
 def _on_a_new_instance(trial: Trial, variant: Case) -> Observed:
@@ -64,9 +65,9 @@ def _on_a_new_instance(trial: Trial, variant: Case) -> Observed:
     evaluate_derived(variant)
     trial.case = variant
     try:
-        return _call(Instance(trial.target, variant).build(), variant)
+        return _call(trial.subject(variant).build(), variant)
     except Exception as error:
-        if isinstance(error, ValueError) or is_documented(trial, error):
+        if isinstance(error, ValueError) or is_documented(trial, error) or is_deliberate(error):
             raise Unsuitable(f"It refuses a call {variant.note}.") from error
         raise
 
@@ -110,54 +111,35 @@ def _with_something_else(case: Case, pinned: Container[str]) -> Iterator[Case]:
             yield larger
 
 
-def _prepare(instance: Instance, case: Case) -> None:
+def _prepare(subject: Subject, case: Case) -> None:
     """Gives `instance` the case's weights, and the same seeds every time."""
-    instance.case = case
-    instance.restore_state()
-    instance.load()
+    subject.case = case
+    subject.restore_state()
+    subject.load()
     if case.spec.declared.random:
-        instance.options["seed"] = keras.random.SeedGenerator(case.seed)
+        subject.reseed()
 
 
-def _call(instance: Instance, case: Case, cotangents: list[Array] | None = None) -> Observed:
-    _prepare(instance, case)
+def _call(subject: Subject, case: Case, cotangents: list[Array] | None = None) -> Observed:
+    _prepare(subject, case)
     # A copy, or a target that reuses its buffer would change the earlier result to match.
-    return copy.deepcopy(modes.eager(instance)(case.inputs, cotangents))
+    return copy.deepcopy(eager(subject)(case.inputs, cotangents))
 
 
 def _is_shared_safely(
-    trial: Trial, instance: Instance, cotangents: list[Array], first: Observed
+    trial: Trial, subject: Subject, cotangents: list[Array], first: Observed
 ) -> None:
     """A layer that a model uses twice must not keep one call's values for the other's gradient."""
-    case = instance.case
+    case = subject.case
     if any(not np.array_equal(value, case.values[key]) for key, value in first.state.items()):
         return
-    _prepare(instance, case)
-    tensors = instance.tensors()
-    sources = {key: tensors[key] for key in case.keys("float")} | instance.trainable()
-    with tf.GradientTape() as tape:
-        tape.watch(sources)
-        outputs, _ = instance.apply(tensors, training=case.training)
-        total = weighted_sum(outputs, [tf.constant(each) for each in cotangents])
-        instance.apply(instance.tensors(another_batch(case).inputs), training=case.training)
-    for key, gradient in gradients_of(tape, total, sources).items():
-        _close(trial, f"The gradient for {key}", gradient.numpy(), first.gradients[key])
+    _prepare(subject, case)
+    others = subject.tensors(another_batch(case).inputs)
 
+    def step(tensors: Any, incoming: Any) -> Any:
+        def between() -> None:
+            subject.apply(others, training=case.training)
 
-def _require_same(trial: Trial, found: Observed, due: Observed) -> None:
-    for output, wanted in zip(found.outputs, due.outputs, strict=True):
-        _close(trial, "The output", output, wanted)
-    masks = zip(found.masks, due.masks, strict=True)
-    trial.require(all(np.array_equal(*pair) for pair in masks), "The mask differs.")  # type: ignore[arg-type]
-    for key, wanted in due.state.items():
-        _close(trial, f"After the call, {key}", found.state[key], wanted)
-    for key, wanted in due.gradients.items():
-        _close(trial, f"The gradient for {key}", found.gradients[key], wanted)
+        return trial.framework.forward_and_backward(subject, tensors, incoming, between)
 
-
-def _close(trial: Trial, what: str, found: Array, due: Array) -> None:
-    """Not bit for bit, since a device may add in any order. Masked outputs may be anything."""
-    due = due.astype(float)
-    finite = np.isfinite(due)
-    tolerance = FLOAT32.gradient_roundings * FLOAT32.roundoff * max(largest(due[finite]), 1.0)
-    trial.close(what, found, due, tolerance, where=finite)
+    require_same_run(trial, Through(subject, step)(case.inputs, cotangents), first)

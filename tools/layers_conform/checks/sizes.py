@@ -1,5 +1,6 @@
 """Checks long sequences, wide rows and large batches: each axis in turn grows past block sizes."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from layers_conform.cases import derivatives, summaries
+from layers_conform.cases import summaries
 from layers_conform.cases.case import Axis, Case, Values
 from layers_conform.cases.drawing import MASK_KIND, redrawn, size_of
 from layers_conform.cases.growing import (
@@ -28,14 +29,13 @@ from layers_conform.cases.reference import (
     evaluate_derived,
     some_noise,
 )
-from layers_conform.checks import agreement, unspecified_sizes
-from layers_conform.checks.randomness import is_noisy
-from layers_conform.checks.refusals import CANNOT_COMPILE, REFUSALS, compiles, is_documented
+from layers_conform.comparing import agreement, slopes
+from layers_conform.comparing.noise import is_noisy, recover_noise
+from layers_conform.comparing.refusals import compiles, is_deliberate, is_documented
 from layers_conform.errors import Unsuitable, Violation
-from layers_conform.running import modes
-from layers_conform.running.instance import Instance, Mode, Observed, Run
-from layers_conform.running.noise import recover_noise
+from layers_conform.seam.subject import Mode, Observed, Run, Subject
 from layers_conform.trial import Trial, own_words
+from layers_conform.unspecified import sizes as unspecified_sizes
 from layers_specs import Array, choice
 
 # 256 fills its blocks exactly. The others leave a tail after any block of up to 4,096.
@@ -49,10 +49,10 @@ _THRIFTY_LIMITS = (1.0, 2**26)
 _SECONDS_WITH_NO_SPEC = 6.0
 
 
-def sizes(trial: Trial) -> None:
+def check(trial: Trial) -> None:
     spec, climber = trial.spec, _Climber(trial)
     # A target with no spec has no options to vary, and a sampler is run many times for each size.
-    few = spec.self_referential or spec.declared.random
+    few = spec.is_stand_in or spec.declared.random or trial.framework.usually_compiles
     count = trial.count(quick=2, library=2, other=4 if few else 12)
     count //= 2 if spec.declared.random else 1
     if spec.has_noise and "training" not in {**spec.declared.cases, **trial.target.cases}:
@@ -64,7 +64,7 @@ def sizes(trial: Trial) -> None:
         climber.run(count, {})
     reached = ", ".join(f"{name}={size}" for name, size in climber.reached.items())
     trial.remark = " ".join([f"It reached {reached}.", *climber.refused.values()])
-    if spec.self_referential and spec.is_random:
+    if spec.is_stand_in and spec.is_random and spec.kind == "layer":
         trial.for_cases(1, lambda case: unspecified_sizes.noise_in_a_large_batch(trial, case))
 
 
@@ -88,7 +88,8 @@ class _Climber:
     ) -> None:
         """Grows each axis of `count` cases. Every other one has a mask."""
         trial, first = self._trial, self._trial.cases
-        pinned = {*trial.target.cases, *_lacking(trial)}
+        pinned = trial.pinned
+        compiled_cases = 0 if trial.framework.usually_compiles else _COMPILED_CASES
 
         def body(case: Case) -> None:
             evaluate_checked(case)
@@ -101,11 +102,11 @@ class _Climber:
                     top = self._climb(case, axis, sizes)
                     if trial.spec.self_referential:
                         unspecified_sizes.keeps_its_habits(trial, case, axis, top)
-                    if not self._is_thrifty and number < _COMPILED_CASES:
+                    if not self._is_thrifty and number < compiled_cases:
                         _compare_compiled(trial, case, axis, top)
 
         masked = {MASK_KIND: choice("holes", "padding")} if trial.spec.mask else {}
-        # Nothing is shrunk, since the ladder starts with its smallest size.
+        # It shrinks the size itself.
         trial.for_cases(count, body, rules=rules | masked, where=where, shrink=False)
 
     def _sizes(self, number: int, count: int) -> Sequence[int]:
@@ -116,7 +117,7 @@ class _Climber:
     def _climb(self, case: Case, axis: Axis, sizes: Sequence[int]) -> int:
         trial, name = self._trial, label(axis)
         seconds, memory = _THRIFTY_LIMITS if self._is_thrifty else _LIMITS
-        if trial.spec.self_referential:  # Its memory is TensorFlow's, which only time gives away.
+        if trial.spec.is_stand_in:  # Its memory is the framework's, which only time gives away.
             seconds = min(seconds, _SECONDS_WITH_NO_SPEC)
         ladder = Ladder(min(seconds, self._deadline - time.monotonic()), memory)
 
@@ -124,9 +125,11 @@ class _Climber:
             try:
                 with ladder.weighing():
                     large, expected = _prepared(trial, case, axis, size)
-                _compare(trial, large, expected, size_of(large, axis), modes.eager)
+                _compare(trial, large, expected, size_of(large, axis))
             except Exception as error:
                 self._stop_if_refused(case, axis, error)
+                if isinstance(error, Violation) and trial.shrinks:
+                    raise _at_the_smallest_size(trial, case, axis, size, error) from None
                 raise
             self.reached[name] = max(self.reached.get(name, 0), size_of(large, axis))
             return size_of(large, axis)
@@ -140,7 +143,10 @@ class _Climber:
             return
         is_fixed = name in case.rules and not {name, f"{name}'s result"} & case.drawn.keys()
         may_be_limited = is_fixed or case.spec.self_referential
-        if is_documented(self._trial, error) or (may_be_limited and isinstance(error, REFUSALS)):
+        trial = self._trial
+        is_limit = may_be_limited and isinstance(error, (*trial.framework.refusals, IndexError))
+        is_declined = (trial.has_a_plain_version or not trial.is_keras) and is_deliberate(error)
+        if is_limit or is_declined or is_documented(trial, error):
             self.refused[name] = f"It refuses a larger {name}: {own_words(error)[:200]}"
             raise Unsuitable(self.refused[name]) from error
 
@@ -149,8 +155,22 @@ def _is_the_batch(case: Case, axis: Axis) -> bool:
     return len(case.first_axes) > 1 and axis == case.first_axes[0] and axis[0] not in case.rules
 
 
-def _lacking(trial: Trial) -> list[str]:
-    return [name for name, theirs in trial.target.arguments.items() if theirs is None]
+def _at_the_smallest_size(
+    trial: Trial, case: Case, axis: Axis, failing: int, error: Violation
+) -> Violation:
+    """Returns the error at the size where the fault begins, if it has one such."""
+    passing, evidence = size_of(case, axis), (trial.case, trial.clause, trial.latest)
+    while failing - passing > 1:
+        size = (passing + failing) // 2
+        try:
+            with contextlib.suppress(Unsuitable):
+                large, expected = _prepared(trial, case, axis, size)
+                _compare(trial, large, expected, size_of(large, axis))
+            passing = size
+        except Violation as smaller:
+            failing, error, evidence = size, smaller, (trial.case, trial.clause, trial.latest)
+    trial.case, trial.clause, trial.latest = evidence
+    return error
 
 
 def _prepared(trial: Trial, case: Case, axis: Axis, size: int) -> tuple[Case, Expected]:
@@ -172,12 +192,12 @@ def _compare_compiled(trial: Trial, case: Case, axis: Axis, size: int) -> None:
     if {"execution", "shapes"} & trial.spec.declared.exceptions.keys():
         return
     large, expected = _prepared(trial, case, axis, size)
-    for words, mode in modes.COMPILED.items():
+    for words, mode in trial.framework.compiled.items():
         with trial.circumstance(words):
             try:
                 _compare(trial, large, expected, size_of(large, axis), mode)
-            except CANNOT_COMPILE:
-                if compiles(mode(Instance(trial.target, case).build()), case, FLOAT32):
+            except trial.framework.cannot_compile:
+                if compiles(trial, mode(trial.subject(case).build()), case, FLOAT32):
                     raise
 
 
@@ -190,50 +210,37 @@ def _policy(size: int) -> Policy:
     )
 
 
-def _compare(trial: Trial, case: Case, expected: Expected, size: int, mode: Mode) -> None:
+def _compare(
+    trial: Trial, case: Case, expected: Expected, size: int, mode: Mode | None = None
+) -> None:
     policy = _policy(size)
-    instance = Instance(trial.target, case, policy).build().load()
-    run = mode(instance)
-    noise = recover_noise(instance, run, expected.outputs)
+    subject = trial.loaded(case, policy)
+    run = mode(subject) if mode else subject.run
+    noise = recover_noise(subject, run, expected.outputs)
     cotangents = None
     if case.spec.differentiable:
-        cotangents = agreement.random_cotangents(case, expected, policy)
-    instance.restore_state()
+        cotangents = slopes.random_cotangents(case, expected, policy)
+    subject.restore_state()
     observed = run(case.inputs, cotangents)
     if noise is not None:
         expected = evaluate(case, noise)
     agreement.compare_form(trial, case, policy, observed, expected)
     if case.spec.declared.random:
-        _compare_samples(trial, instance, run, observed)
+        _compare_samples(trial, subject, run, observed)
         return
     agreement.compare_outputs(trial, case, policy, noise, observed.outputs, expected)
     agreement.compare_state(trial, case, policy, noise, observed, expected)
-    if cotangents and not _gradients_agree(case, policy, noise, observed, cotangents):
+    if cotangents and not slopes.gradients_agree(case, policy, noise, observed, cotangents):
         # Among this many values, a longer step always crosses a kink.
-        steps = (_STEP,) if case.spec.reference_roundoff < FLOAT32.roundoff else ()
-        agreement.compare_gradients(trial, case, policy, noise, observed, cotangents, steps=steps)
+        is_fine = case.spec.reference_roundoff < FLOAT32.roundoff or trial.has_a_plain_version
+        steps = (_STEP,) if is_fine else ()
+        slopes.compare_gradients(trial, case, policy, noise, observed, cotangents, steps=steps)
     if noise and summaries.has_a_long_axis(noise):
-        _compare_noise(trial, instance, run, noise, expected)
-
-
-def _gradients_agree(
-    case: Case, policy: Policy, noise: Noise, observed: Observed, cotangents: list[Array]
-) -> bool:
-    """Tries one direction through all the tensors, which costs two runs of the reference."""
-    ways = {
-        key: np.asarray(case.rng(f"way {key}").normal(size=value.shape))
-        for key, value in case.pick("float", "weight").items()
-    }
-    shapes = {key: gradient.shape for key, gradient in observed.gradients.items()}
-    if any(shapes.get(key) != way.shape for key, way in ways.items()):
-        return False
-    found = sum(float(np.sum(observed.gradients[key] * way)) for key, way in ways.items())
-    due = derivatives.total_slope(case, noise, cotangents, ways, _STEP)
-    return abs(found - due) <= policy.gradient_roundings * policy.roundoff * max(abs(due), 1.0)
+        _compare_noise(trial, subject, run, noise, expected)
 
 
 def _compare_noise(
-    trial: Trial, instance: Instance, run: Run, first: Noise, expected: Expected
+    trial: Trial, subject: Subject, run: Run, first: Noise, expected: Expected
 ) -> None:
     """The values fit whatever noise was recovered, even none, so the noise must be judged too."""
     unused, numbers = [first], itertools.count()
@@ -241,18 +248,18 @@ def _compare_noise(
     def ours() -> Values:
         if unused:
             return dict(unused.pop() or {})
-        instance.remember_state()
-        return dict(recover_noise(instance, run, expected.outputs) or {})
+        subject.remember_state()
+        return dict(recover_noise(subject, run, expected.outputs) or {})
 
     def theirs() -> Values:
-        return dict(some_noise(instance.case, f"draw {next(numbers)}") or {})
+        return dict(some_noise(subject.case, f"draw {next(numbers)}") or {})
 
     problem = summaries.unlike(ours, theirs)
     trial.require(not problem, f"The noise is not the declared one: {problem}.")
 
 
-def _compare_samples(trial: Trial, instance: Instance, run: Run, observed: Observed) -> None:
-    case, seeds = instance.case, itertools.count(instance.case.seed)
+def _compare_samples(trial: Trial, subject: Subject, run: Run, observed: Observed) -> None:
+    case, seeds = subject.case, itertools.count(subject.case.seed)
 
     def named(outputs: list[Array]) -> Values:
         return {f"output {index}": output for index, output in enumerate(outputs)}
@@ -260,7 +267,7 @@ def _compare_samples(trial: Trial, instance: Instance, run: Run, observed: Obser
     if not summaries.has_a_long_axis(named(observed.outputs)):
         if not trial.thorough:
             raise Unsuitable("A few samples of a wide row take many calls: use the full profile.")
-        agreement.compare_samples(trial, instance, run, agreement.FEW_DRAWS)
+        agreement.compare_samples(trial, subject, run, agreement.FEW_DRAWS)
         return
     problem = summaries.unlike(
         lambda: named(run(case.inputs, None).outputs),

@@ -1,1 +1,1 @@
-"""What the checks share."""
+"""What checks share: ways to compare a subject with its reference, or with itself."""

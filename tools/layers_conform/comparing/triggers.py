@@ -7,6 +7,7 @@ import linecache
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from layers_conform.comparing.namespace import as_written
 from layers_conform.errors import SpecError, Unsuitable, suggest
 from layers_conform.reading.catalogue import find_definitions, is_spec, spec_of
 from layers_conform.reading.rules import is_rule_function, required_names
@@ -19,14 +20,16 @@ Function = Callable[..., Any]
 Key = TypeVar("Key")
 
 
-def expanded(triggers: Iterable[tuple[Key, Any]], kit: Kit) -> Iterator[tuple[Key, Any]]:
+def expanded(triggers: Iterable[tuple[Key, Any]], kit: Kit | None) -> Iterator[tuple[Key, Any]]:
     """Puts the framework's own triggers in the place of each `Situations`."""
     for key, trigger in triggers:
-        for each in kit.situations(trigger.name) if isinstance(trigger, Situations) else [trigger]:
-            yield key, each
+        if not isinstance(trigger, Situations):
+            yield key, trigger
+        elif kit:
+            yield from ((key, each) for each in kit.situations(trigger.name))
 
 
-def prepared(trial: Trial, kit: Kit, trigger: Function) -> Callable[[], Any]:
+def prepared(trial: Trial, kit: Kit | None, trigger: Function) -> Callable[[], Any]:
     """Returns `trigger` with what it asks for, and makes it the trial's case.
 
     Both this and the result raise `Unsuitable` if the trigger cannot run on this target.
@@ -46,10 +49,12 @@ def prepared(trial: Trial, kit: Kit, trigger: Function) -> Callable[[], Any]:
     return run
 
 
-def _provide(trial: Trial, kit: Kit, name: str) -> Any:
+def _provide(trial: Trial, kit: Kit | None, name: str) -> Any:
     if name in (trial.spec.name, "target"):
         return _target(trial)
     if name == "kit":
+        if kit is None:
+            raise Unsuitable("Only Keras targets have a kit.")
         return kit
     module = inspect.getmodule(inspect.unwrap(trial.spec.definition))
     neighbours = {key: value for key, value in vars(module).items() if is_spec(value)}
@@ -61,12 +66,13 @@ def _provide(trial: Trial, kit: Kit, name: str) -> Any:
 
 
 def _target(trial: Trial) -> Function:
+    target: Function = as_written(trial)
     if not trial.target.arguments:
-        return trial.target.implementation
+        return target
 
     def adapted(*args: Any, **kwargs: Any) -> Any:
         _require_offered(trial, kwargs)  # The adapter would drop such a keyword silently.
-        return trial.target(*args, **kwargs)
+        return target(*args, **kwargs)
 
     return adapted
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import layers_specs
 from layers_conform.errors import Clause, SpecError, UsageError, suggest
+from layers_conform.frameworks import how_to_install
 from layers_conform.reading.spec import Spec, read_spec
 
 LIBRARY_SPECS = "layers_specs"
@@ -83,6 +84,8 @@ def import_module(location: str) -> ModuleType:
 
 
 def _fix_for(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and (fix := how_to_install(error.name or "")):
+        return f". {fix}"
     if not (isinstance(error, TypeError) and str(error).startswith("spec()")):
         return ""
     keywords = ", ".join(inspect.signature(layers_specs.spec).parameters)

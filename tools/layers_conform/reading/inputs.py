@@ -6,7 +6,7 @@ from layers_conform.reading.spec import Spec
 
 def layout_argument(spec: Spec) -> str | None:
     """Returns the argument that says where a layer's channels are, if it has one."""
-    if spec.kind != "layer" or not spec.computes_on_tensors or spec.self_referential:
+    if spec.kind != "layer" or not spec.computes_on_tensors or spec.is_stand_in:
         return None
     if "data_format" in spec.options:
         return "data_format"
@@ -28,7 +28,7 @@ def ragged_clause(spec: Spec) -> Clause | None:
 
 
 def _first_input_saying(spec: Spec, words: str) -> Clause | None:
-    if not (spec.computes_on_tensors and spec.tensors) or spec.self_referential:
+    if not (spec.computes_on_tensors and spec.tensors) or spec.is_stand_in:
         return None
     entries = spec.doc.args if spec.kind == "function" else spec.doc.call_arguments
     clause = entries[next(iter(spec.tensors))].clause

@@ -28,13 +28,21 @@ _LAWS = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Spec:
-    """One spec. `self_referential` marks a stand-in whose reference is the target itself."""
+    """One spec.
+
+    Attributes:
+        is_stand_in: Whether the judge made it up, for a target that has none.
+        plain_version: The adapter of `--reference`, which is then its reference.
+        may_widen: Whether 16-bit inputs may give float32 outputs, and float64 ones too.
+    """
 
     name: str
     definition: Any
     declared: Declaration
     doc: Docstring
-    self_referential: bool = False
+    is_stand_in: bool = False
+    plain_version: Any = None
+    may_widen: bool = False
     reference_roundoff: float = sys.float_info.epsilon
 
     @functools.cached_property
@@ -44,6 +52,15 @@ class Spec:
             if inspect.isclass(self.definition) and issubclass(self.definition, base):
                 return kind
         return "function"
+
+    @property
+    def self_referential(self) -> bool:
+        """Whether its reference is the target itself."""
+        return self.is_stand_in and self.plain_version is None
+
+    @property
+    def is_library(self) -> bool:
+        return bool(self.definition.__module__.startswith("layers_specs."))
 
     @functools.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -99,7 +116,7 @@ class Spec:
     @property
     def is_random(self) -> bool:
         # A stand-in cannot predict a random target, so its cases keep to inference.
-        unpredictable = self.self_referential and "training" in self.declared.cases
+        unpredictable = self.is_stand_in and "training" in self.declared.cases
         return self.has_noise or self.declared.random or unpredictable
 
     @property

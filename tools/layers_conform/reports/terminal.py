@@ -22,7 +22,9 @@ def show_progress(result: Result, done: int, total: int) -> None:
 def describe(result: Result) -> str:
     lines = [f"{result.status.upper()} {result.spec} {result.check}"]
     for label, text in result.evidence():
-        if result.status != "skipped" or label == "reason":
+        if label == "paste":  # Not indented, so that it runs as it is copied.
+            lines += [f"  {label}", "", text]
+        elif result.status != "skipped" or label == "reason":
             lines.append(f"  {label:<8} {textwrap.indent(text, ' ' * 11).lstrip()}")
     return inert("\n".join(lines))
 

@@ -1,6 +1,7 @@
 """What every report shares: inert text, and the matrix of specs by checks."""
 
 import collections
+import contextlib
 import dataclasses
 import importlib.metadata
 import platform
@@ -9,6 +10,7 @@ import unicodedata
 from layers_conform.results import DEFAULT_DEVICE, Result
 
 _PACKAGES = ("layers-lib", "tensorflow", "keras", "numpy", "hypothesis")
+_OPTIONAL_PACKAGES = ("torch", "jax", "flax", "equinox")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,9 @@ def versions() -> dict[str, str]:
             found[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
             found[package] = "unknown"
+    for package in _OPTIONAL_PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
     return found
 
 

@@ -1,1 +1,1 @@
-"""Keras, on any backend."""
+"""Keras layers, losses and metrics as a kind of target, on any backend."""

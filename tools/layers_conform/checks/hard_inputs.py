@@ -1,0 +1,75 @@
+"""Checks values of extreme scale, degenerate shapes, and a spec's own hard cases."""
+
+import contextlib
+
+from layers_conform.cases.case import Case
+from layers_conform.cases.hard import harder_shapes, harder_values
+from layers_conform.cases.precision import (
+    FLOAT32,
+)
+from layers_conform.cases.reference import evaluate_checked
+from layers_conform.comparing.agreement import agree_if_defined
+from layers_conform.comparing.refusals import (
+    unless_declined,
+)
+from layers_conform.errors import Errors, Unsuitable, Violation
+from layers_conform.seam.framework import eager
+from layers_conform.trial import Trial
+from layers_specs import Hard
+
+# Where formulas that are written for stability change branch.
+_WITH_SLOPES = ("with zeros", "with a large scale")
+
+
+def check(trial: Trial) -> None:
+    def body(case: Case) -> None:
+        evaluate_checked(case)  # What is undefined even here must fail, not be passed over.
+        for harder in harder_values(case):
+            with contextlib.suppress(Unsuitable):
+                _agrees_as_written(trial, harder)
+        for harder in harder_shapes(case):
+            with contextlib.suppress(Unsuitable), unless_declined(trial, f"a case {harder.note}"):
+                _agrees_unless_empty(trial, harder)
+
+    trial.for_cases(trial.fewer_if_random(4), body)
+    for quotation, hard in trial.spec.declared.hard.items():
+        trial.clause = trial.spec.doc.quoted(quotation)
+        trial.for_cases(
+            trial.fewer_if_random(6),
+            lambda case, hard=hard: _keeps_promise(trial, case, hard),  # type: ignore[misc]
+            rules={**hard.cases, **trial.target.cases},
+        )
+
+
+def _agrees_as_written(trial: Trial, case: Case) -> None:
+    """A compiler's rewriting can hide an overflow, and can cause one."""
+    slopes = case.note.startswith(_WITH_SLOPES)
+    if trial.framework.usually_compiles and trial.cases:  # The first case is run op by op.
+        with contextlib.suppress(Violation):
+            return agree_if_defined(trial, case, FLOAT32, slopes=slopes)
+    return agree_if_defined(trial, case, FLOAT32, slopes=slopes, mode=eager)
+
+
+def _agrees_unless_empty(trial: Trial, case: Case) -> None:
+    """Outside Keras, few expect an empty batch to work, so only a wrong result is a fault."""
+    loud: Errors = (*trial.framework.refusals, IndexError, ZeroDivisionError)
+    try:
+        agree_if_defined(trial, case, FLOAT32)
+    except loud:
+        if trial.is_keras or all(value.size for value in case.inputs.values()):
+            raise
+        trial.add_remark("It raises on an empty batch.")
+
+
+def _keeps_promise(trial: Trial, case: Case, hard: Hard) -> None:
+    expected = evaluate_checked(case)
+    agree_if_defined(trial, case, FLOAT32)
+    if (hard.atol or hard.rtol) and not trial.is_borrowed:
+        subject = trial.loaded(case)
+        for words, mode in {"": eager, **trial.framework.compiled}.items():
+            subject.restore_state()
+            with trial.circumstance(words):
+                outputs = mode(subject)(case.inputs, None).outputs
+                for index, wanted in enumerate(expected.outputs):
+                    tolerance, real = hard.atol + hard.rtol * abs(wanted), expected.real(index)
+                    trial.close("The output", outputs[index], wanted, tolerance, where=real)

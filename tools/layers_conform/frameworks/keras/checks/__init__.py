@@ -1,0 +1,1 @@
+"""The parts of checks that concern Keras's habits. Each file is named after its check."""

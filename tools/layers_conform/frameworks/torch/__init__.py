@@ -1,0 +1,1 @@
+"""PyTorch. Its targets are functions, `autograd.Function`s, modules and Keras layers."""

@@ -1,0 +1,1 @@
+"""The parts of checks that concern PyTorch's ways. Each file is named after its check."""

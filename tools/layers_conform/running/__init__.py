@@ -1,1 +1,0 @@
-"""Runs the implementation under test on TensorFlow."""
