@@ -15,6 +15,7 @@ from layers_conform.unspecified.flags import read_arguments, read_inputs
         ("Float[a b]", ["inputs"]),
         ("[Float[a], Float[a]]", ["inputs"]),
         ("Float[a], Int[a] < 3", ["x", "inputs_1"]),
+        ("Float[x], Float[x]", ["inputs_0", "inputs_1"]),
         ("q=Float[a];\n mask : Bool[a],", ["q", "mask"]),
     ],
 )

@@ -72,3 +72,21 @@ def test_keras_layers_on_another_backend(tmp_path, backend):
     checks = "--checks=gradients,randomness,saving"
     run = command(tmp_path, flags[0], "--target=keras_samples:NoisyNorm", checks)
     assert [*statuses(tmp_path).values()] == ["passed"] * 3, run.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "setting",
+    ["torch.set_float32_matmul_precision('medium')", "torch.backends.fp32_precision = 'tf32'"],
+)
+def test_a_module_may_ask_for_fast_products_in_either_way(tmp_path, setting):
+    (tmp_path / "products.py").write_text(
+        f"import torch\n{setting}\n"
+        "def product(a, b):\n"
+        "    assert torch.backends.cuda.matmul.fp32_precision == 'ieee'\n"
+        "    return a @ b\n"
+    )
+    command(
+        tmp_path, "--target=products:product", "--inputs=Float[a b], Float[b c]", "--checks=sizes"
+    )
+    assert statuses(tmp_path) == {"sizes": "passed"}

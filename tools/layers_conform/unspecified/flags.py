@@ -109,7 +109,8 @@ def read_inputs(text: str, parameters: Sequence[str] = ()) -> list[Input]:
             raise UsageError(f"--inputs: {error}") from None
         if pattern is None:
             raise UsageError(f"--inputs: {piece.strip()!r} is no shape pattern. Try {_EXAMPLE}.")
-        unnamed = parameters[place] if place < len(parameters) else f"inputs_{place}"
+        is_free = place < len(parameters) and not re.search(rf"\b{parameters[place]}\b", text)
+        unnamed = parameters[place] if is_free else f"inputs_{place}"
         inputs.append(
             Input(name or ("inputs" if len(pieces) == 1 else unnamed), pattern, bound or "")
         )

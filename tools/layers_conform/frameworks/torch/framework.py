@@ -12,6 +12,12 @@ import torch
 
 from layers_conform.errors import CannotRun, UsageError, Violation
 from layers_conform.frameworks.torch import tensors as conversion
+from layers_conform.frameworks.torch.settings import (
+    Listing,
+    Widening,
+    default_dtype,
+    exact_products,
+)
 from layers_conform.frameworks.torch.subject import TorchSubject
 from layers_conform.seam import snippets
 from layers_conform.seam.framework import COTANGENT, Framework, Penalty
@@ -20,41 +26,6 @@ from layers_specs import Array
 
 COMPILED = "under torch.compile"
 _TRANSFORMS = re.compile(r"conv(_transpose)?\dd|convolution|fft")
-
-
-class _Widening(torch.overrides.TorchFunctionMode):
-    """Turns each request for float32, such as `x.float()`, into one for float64."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.is_on = True
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def wide(value: Any) -> Any:
-            return torch.float64 if value is torch.float32 and self.is_on else value
-
-        func = torch.Tensor.double if func is torch.Tensor.float and self.is_on else func
-        return func(*map(wide, args), **{k: wide(v) for k, v in (kwargs or {}).items()})
-
-
-class _Listing(torch.overrides.TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.append(getattr(func, "__name__", ""))
-        return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def _default_dtype(dtype: Any) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 def own_noise(subject: Subject) -> AbstractContextManager[Any]:
@@ -95,7 +66,7 @@ class Torch(Framework):
     def __init__(self, subject: type[Subject] | None = None) -> None:
         super().__init__(subject)
         self.device = torch.device("cpu")
-        self._widening = _Widening()
+        self._widening = Widening()
 
     def existing_device(self, name: str) -> Any:
         kind, _, index = name.lower().partition(":")
@@ -113,25 +84,19 @@ class Torch(Framework):
     def checking(self, device: Any) -> Iterator[None]:
         """The device is not made the default, which would hide a tensor made on the wrong one."""
         self.device = device
-        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        before = cudnn.allow_tf32, matmul.allow_tf32
-        cudnn.allow_tf32 = matmul.allow_tf32 = False
         is_cpu = device.type == "cpu"
         current = (
             contextlib.nullcontext() if is_cpu else torch.accelerator.device_index(device.index)
         )
-        try:
-            with current, _default_dtype(torch.float32), torch.enable_grad():
-                yield
-        finally:
-            cudnn.allow_tf32, matmul.allow_tf32 = before
+        with current, default_dtype(torch.float32), exact_products(), torch.enable_grad():
+            yield
 
     @contextlib.contextmanager
     def in_float64(self, *, throughout: bool) -> Iterator[None]:
         if not throughout:
             yield
             return
-        with self._widening, _default_dtype(torch.float64):
+        with self._widening, default_dtype(torch.float64):
             yield
 
     @contextlib.contextmanager
@@ -139,7 +104,7 @@ class Torch(Framework):
         """Suspends `in_float64`."""
         self._widening.is_on = False
         try:
-            with _default_dtype(torch.float32):
+            with default_dtype(torch.float32):
                 yield
         finally:
             self._widening.is_on = True
@@ -191,7 +156,7 @@ class Torch(Framework):
             return gradients_of(gradients, ways, sources | {COTANGENT: distance})
 
     def convolves(self, subject: Subject) -> bool:
-        with _Listing() as called:
+        with Listing() as called:
             subject.forward_and_backward(subject.tensors(), None)
         return any(map(_TRANSFORMS.search, called.names))
 
