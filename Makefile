@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
 FRAMEWORKS := .venv/.frameworks
-# Python compiles the few files that it imports faster than pip compiles them all.
-INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
+INSTALL := -m pip install --quiet --disable-pip-version-check
+# Tests start many processes, and each would compile the project's source again.
+unexport PYTHONDONTWRITEBYTECODE
 PINNED := --constraint requirements-dev.txt
 # An empty network namespace.
 OFFLINE := unshare --map-root-user --net
