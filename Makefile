@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PROFILE ?= quick
 BIN := .venv/bin
 VENV := .venv/.installed
 FRAMEWORKS := .venv/.frameworks
@@ -16,11 +17,11 @@ OLDEST := $(shell sed -nE 's/ *"(tensorflow|keras|griffe|hypothesis)>=([0-9.]+),
 conform: $(VENV)
 	$(BIN)/layers-conform $(FLAGS)
 
-# PROFILE=full adds the slow tests, among them the full profile on every spec.
+# PROFILE=ci adds the slow tests, and PROFILE=full also the full profile on every spec.
 # Those on PyTorch and JAX skip until `make frameworks`.
 test: $(VENV)
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal \
-		$(if $(filter full,$(PROFILE)),,-m "not slow") $(FLAGS)
+	CONFORMANCE_PROFILE=$(PROFILE) $(BIN)/pytest --numprocesses=auto --maxprocesses=4 \
+		--dist=worksteal $(if $(filter ci full,$(PROFILE)),,-m "not slow") $(FLAGS)
 
 frameworks: $(FRAMEWORKS)
 

@@ -23,6 +23,7 @@ def test_a_tpu_accesses_no_more_bytes_than_for_the_peer(make, require):
     assert 0 < ours <= peer
 
 
+@pytest.mark.slow
 def test_the_overview_times_every_side(monkeypatch):
     tiny = works.Work(lambda scale: layer_norm.case((scale, 4, 8)), "layer_norm")
     monkeypatch.setitem(works.WORKS, "tiny", tiny)

@@ -28,6 +28,7 @@ def arrays(pytestconfig):
         yield file
 
 
+@pytest.mark.slow
 def test_recording(case, arrays):
     recording, tags = Recording(case, arrays), set(case["tags"])
     found = recording.replayed()

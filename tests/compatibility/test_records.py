@@ -63,6 +63,7 @@ for folder in map(pathlib.Path, sys.argv[1:]):
 """
 
 
+@pytest.mark.slow
 def test_every_layer_is_served_without_the_library(tmp_path):
     archive, paths = keras.export.ExportArchive(), sorted(record.RECORDS.glob("*/layers.keras"))
     for path in paths:

@@ -29,6 +29,7 @@ def statuses(spec_path):
     return {check: session.run(name, check).status for name, check in session.plan()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "module", "maths"),
     [
@@ -118,6 +119,7 @@ def test_sync_changes_the_docstring_and_nothing_else(source, encoding):
     assert written.count(b"\r\n") == (written.count(b"\n") if "\r\n" in source else 0)
 
 
+@pytest.mark.slow
 def test_sync_check_exits_1_on_a_difference(command):
     Path("stale_spec.py").write_text(SPEC.format(module="stale"), "utf-8")
     Path("stale.py").write_text("def f():\n    pass\n")

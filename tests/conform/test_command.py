@@ -65,6 +65,7 @@ def test_conformance_exits_0_and_ends_on_the_table(command):
     assert [line.split()[0] for line in run.stderr.splitlines()] == ["[1/3]", "[2/3]", "[3/3]"]
 
 
+@pytest.mark.slow
 def test_the_run_outlives_crashes_and_reports_them(command, trouble, tmp_path):
     reports = ["--json=out/r.json", "--junit=out/r.xml", "--html=out/r.html"]
     run = command(*trouble, *reports, "--timeout=15", "--seed=7")
@@ -128,12 +129,14 @@ def test_ones_own_code_gets_the_full_profile(monkeypatch, capsys, arguments, pro
     assert capsys.readouterr().err == f"layers-conform: {profile}\n"
 
 
+@pytest.mark.slow
 def test_a_run_in_which_nothing_passed_is_an_error(command, trouble):
     run = command(*trouble, "--spec=excused")
     assert run.returncode == 2
     assert "nothing was shown" in run.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

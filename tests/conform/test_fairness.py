@@ -33,6 +33,7 @@ def test_causality_tells_spread_rounding_from_a_leak(judge, target, status):
         assert judge("CausalConv", "reference", target, spec_path="rounding_specs").status == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "saying"),
     [
@@ -48,6 +49,7 @@ def test_randomness_tells_last_bits_from_noise(target, saying):
     assert saying in result.message
 
 
+@pytest.mark.slow
 def test_a_seed_that_is_cut_to_32_bits_is_caught(judge, monkeypatch):
     monkeypatch.setattr("layers_lib._random._narrowed", lambda pair: pair)
     monkeypatch.setattr("layers_conform.checks.randomness._DRAWS", 8)  # To save time.
@@ -110,6 +112,7 @@ def test_a_frozen_layer_must_pass_gradients_on(judge, spec, target, saying):
     assert saying in result.message
 
 
+@pytest.mark.slow
 def test_a_frozen_batch_norm_passes():
     request = Request(checks=("gradients",), target=keras.layers.BatchNormalization)
     assert Session(request).run("BatchNormalization", "gradients").status == "passed"

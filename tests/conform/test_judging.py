@@ -62,6 +62,7 @@ def without_spec(target, *checks, **request):
     return {check: session.run(name, check).status for name, check in session.plan()}
 
 
+@pytest.mark.slow
 def test_without_a_spec_a_right_layer_passes_all_that_needs_no_reference():
     statuses = without_spec(plain_layers.Center, arguments="momentum=0.5", inputs="Float[batch 3]")
     assert set(statuses.values()) <= {"passed", "skipped"}
@@ -71,6 +72,7 @@ def test_without_a_spec_a_right_layer_passes_all_that_needs_no_reference():
     assert not {"signature", "reference", "randomness"} & set(statuses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "check", "arguments"),
     [
@@ -96,6 +98,7 @@ def test_without_a_spec_mistakes_are_still_caught(target, check, arguments):
     assert without_spec(target, check, arguments=arguments) == {check: "failed"}
 
 
+@pytest.mark.slow
 def test_without_a_spec_stock_layers_pass():
     ids = {"arguments": "input_dim=2, output_dim=3", "inputs": "Int[batch time]"}
     assert without_spec(keras.layers.Embedding, "causality", **ids) == {"causality": "passed"}
@@ -174,5 +177,6 @@ def test_expected_failures_are_checked(reasons, message):
         conformance_test("LayerNorm", expected_failures=reasons)
 
 
+@pytest.mark.slow
 def test_what_xla_cannot_compile_at_any_size_is_no_fault_of_large_inputs(judge):
     assert judge("LayerNorm", "large_inputs", wrong_layers.HostOnlyOp).status == "passed"

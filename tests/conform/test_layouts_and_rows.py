@@ -36,6 +36,7 @@ def test_a_target_may_leave_out_the_layout(judge, target, spec, statuses):
     assert {check: judge(spec, check, target, profile="quick").status for check in due} == due
 
 
+@pytest.mark.slow
 def test_a_stock_layer_passes_on_ragged_inputs(judge):
     cases = {"mask": None, "axis": -1, "epsilon": 0.5}
     stock = Adapter(keras.layers.LayerNormalization, cases=cases)

@@ -15,11 +15,13 @@ from layers_lib import _gradients, _private
 # Those that need a compiler have their mistakes in test_devices.py, and `strides` in kernels/.
 IN_A_PROFILE = [n for n, check in CHECKS.items() if not check.by_name_only and n != "strides"]
 
-test_plain_layer_norm = conformance_test("LayerNorm", plain_layers.LayerNorm)
-test_plain_shake_shake = conformance_test(
-    "ShakeShake",
-    plain_layers.ShakeShake,
-    checks="reference,gradients,history,side_effects,randomness,replicas",
+test_plain_layer_norm = pytest.mark.slow(conformance_test("LayerNorm", plain_layers.LayerNorm))
+test_plain_shake_shake = pytest.mark.slow(
+    conformance_test(
+        "ShakeShake",
+        plain_layers.ShakeShake,
+        checks="reference,gradients,history,side_effects,randomness,replicas",
+    )
 )
 test_plain_others = conformance_test(
     "Attend,SummedEmbedding,Jitter,softplus",
@@ -32,9 +34,12 @@ test_plain_others_at_scale = conformance_test(
     checks="sizes,history,side_effects",
     profile="quick",
 )
-test_plain_samples = conformance_test("RunningMean,Center", spec_path="sample_specs")
+test_plain_samples = pytest.mark.slow(
+    conformance_test("RunningMean,Center", spec_path="sample_specs")
+)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "spec", "check", "saying"), MISTAKES, ids=[m[0].__name__ for m in MISTAKES]
 )
@@ -48,6 +53,7 @@ def test_every_check_catches_a_mistake():
     assert {check for _, _, check, _ in MISTAKES} == set(IN_A_PROFILE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "check", [check for check in IN_A_PROFILE if check not in ("reference", "laws")]
 )
@@ -56,6 +62,7 @@ def test_check_catches_what_comparing_values_misses(judge, check):
     assert any(judge(s, "reference", t, profile="quick").status == "passed" for s, t in mistakes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "fault", "saying"),
     [

@@ -8,6 +8,7 @@ import tensorflow as tf
 import layers_lib as ll
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "spec", "saying"),
     [

@@ -41,6 +41,7 @@ def plan(request, *_):
     begin()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", sorted(LINES))
 def test_command(line, tmp_path, monkeypatch, require):
     monkeypatch.chdir(tmp_path)

@@ -10,6 +10,7 @@ from snippets import ROOT
 from manual import formulas, reference
 
 
+@pytest.mark.slow
 def test_the_site_in_a_browser(tmp_path, tab):
     build = [sys.executable, "-m", "mkdocs", "build", "--strict", f"--site-dir={tmp_path}"]
     subprocess.run(build, cwd=ROOT, env={"PYTHONPATH": "tools"}, check=True)

@@ -12,6 +12,7 @@ EXAMPLE = long_text
 TEXT = "Grüße, naïve 世界 🙂\nand a second line\n" * 40
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_real_text_in_less_memory(tmp_path, require):
     require(shutil.which("bible"), "apt-get install bible-kjv")
     (tmp_path / "a.txt").write_bytes(subprocess.check_output(["bible", "-f", "gen1:1-lev27:34"]))

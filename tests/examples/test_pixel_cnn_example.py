@@ -16,6 +16,7 @@ def _few_blocks(monkeypatch):
     monkeypatch.setattr(pixel_cnn, "BLOCKS", 1)
 
 
+@pytest.mark.slow
 def test_a_short_run_beats_png_on_the_real_data(tmp_path, require):
     require(_fashion_mnist.DEBIAN_DIR.is_dir(), "apt-get install dataset-fashion-mnist")
     short = "--width=8", "--epochs=1", "--train_examples=3000", "--learning_rate=0.02", "--grid=2"
@@ -29,6 +30,7 @@ def test_a_short_run_beats_png_on_the_real_data(tmp_path, require):
         assert grid.size == (180, 180) and np.std(grid) > 20
 
 
+@pytest.mark.slow
 def test_a_folder_of_colour_images(tmp_path, error_of):
     rng, folder, out = np.random.default_rng(0), tmp_path / "Fotos é", tmp_path / "out"
     (folder / "more").mkdir(parents=True)
@@ -120,6 +122,7 @@ def test_no_image_is_read_twice_and_no_result_is_read(tmp_path):
     assert sorted(np.concatenate(_images.load(tmp_path, 2))[:, 0, 0, 0]) == list(range(10))
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_initialization_from_data(tmp_path, monkeypatch):
     for index, pixels in enumerate(np.random.randint(256, size=(6, 3, 3), dtype=np.uint8)):
         Image.fromarray(pixels).save(tmp_path / f"{index}.png")

@@ -52,6 +52,7 @@ def finished(tmp_path_factory):
     return flags, root / "out"
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_the_real_data(tmp_path, require, capsys):
     require(_fashion_mnist.DEBIAN_DIR.is_dir(), "apt-get install dataset-fashion-mnist")
     short = ["--width=8", "--epochs=2", "--train_examples=2000", "--batch_size=50"]
@@ -83,6 +84,7 @@ runpy.run_module("layers_lib.examples.shake_shake", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(finished, tmp_path, capsys):
     flags, whole = finished
     flags = [*flags, f"--output_dir={tmp_path}"]
@@ -100,6 +102,7 @@ def test_a_killed_run_resumes_to_the_same_weights(finished, tmp_path, capsys):
     assert len(json.loads((tmp_path / "metrics.json").read_text())["history"]) == 3
 
 
+@pytest.mark.slow
 def test_a_run_of_an_earlier_release_resumes_to_that_releases_weights(tmp_path, capsys):
     stored = record.RECORDS / "1/shake_shake"
     shutil.copytree(stored / "interrupted", tmp_path, dirs_exist_ok=True)
@@ -141,6 +144,7 @@ def test_two_runs_cannot_share_a_directory(finished, tmp_path, error_of):
         assert "Another run is using" in error_of(*finished[0], f"--output_dir={tmp_path}")
 
 
+@pytest.mark.slow
 def test_divergence_leaves_no_result(finished, tmp_path, error_of):
     assert "diverged" in error_of(*finished[0], f"--output_dir={tmp_path}", "--learning_rate=1e30")
     assert list(contents(tmp_path)) == ["settings.json"]

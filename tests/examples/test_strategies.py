@@ -62,6 +62,7 @@ def two_workers(directory, environments):
         yield workers
 
 
+@pytest.mark.slow
 def test_two_workers_match_one_process_even_after_one_is_killed(alone, tmp_path):
     log = tmp_path / "0.log"
     with two_workers(tmp_path, [{}, {"DIE_IN_EPOCH": "3"}]) as (chief, other):
@@ -79,6 +80,7 @@ def test_two_workers_match_one_process_even_after_one_is_killed(alone, tmp_path)
     assert first.size == 8 and (first != second).all()
 
 
+@pytest.mark.slow
 def test_two_local_replicas_match_one(alone, tmp_path):
     assert run(tiny_job, f"--output_dir={tmp_path}", "--strategy=Mirrored") == 0
     assert_same_training(tmp_path, alone)

@@ -14,6 +14,7 @@ def tone(rate):
     return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate // 5) / rate)
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_real_speech(tmp_path, require):
     require(_audio.DEBIAN_DIR.is_dir(), "apt-get install asterisk-core-sounds-en-wav")
     short = "--width=8", "--epochs=1", "--train_examples=800", "--learning_rate=0.02"

@@ -50,6 +50,7 @@ def test_it_needs_no_framework_but_the_targets(tmp_path, framework, target, othe
     assert run.returncode == 1 and "Warning" not in run.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "package"),
     [(["--framework=jax"], "jax"), (["--target=torch_samples:plain_rms"], "torch")],

@@ -79,8 +79,8 @@ def test_a_reference_is_not_needed_for_every_fault(target):
 
 
 test_a_fused_norm = conformance_test(target=samples.FusedRms, checks=BUT_COMPILING, **OF_RMS)
-test_stock_layer_norm = conformance_test(
-    "LayerNorm", "docs/torch_adapters.py:layer_norm", checks=BUT_COMPILING
+test_stock_layer_norm = pytest.mark.slow(
+    conformance_test("LayerNorm", "docs/torch_adapters.py:layer_norm", checks=BUT_COMPILING)
 )
 
 

@@ -16,10 +16,12 @@ def _as_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(_blockwise, "is_cpu_host", lambda: False)
 
 
-test_routes = conformance_test(
-    "layer_norm,LayerNorm,GroupNorm,discretized_mix_logistic_loss",
-    checks="gradients,second_order,execution,hard_inputs,precision,shapes",
-    profile="quick",
+test_routes = pytest.mark.slow(
+    conformance_test(
+        "layer_norm,LayerNorm,GroupNorm,discretized_mix_logistic_loss",
+        checks="gradients,second_order,execution,hard_inputs,precision,shapes",
+        profile="quick",
+    )
 )
 
 

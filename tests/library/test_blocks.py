@@ -34,6 +34,7 @@ def transformer_parts():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -90,6 +91,7 @@ def test_a_block_made_frozen_has_nothing_to_train_until_it_is_thawed(make):
     assert len(layer.trainable_weights) >= len(layer.weights) - 1
 
 
+@pytest.mark.slow
 def test_a_stack_of_blocks_decodes_under_xla():
     stack = ll.RecomputeStack(
         [

@@ -101,6 +101,7 @@ def test_blocks_and_remainder_are_joined_in_order_and_summed():
         np.testing.assert_array_equal(total, x.sum(0))
 
 
+@pytest.mark.slow
 @FUNCTIONS
 def test_one_trace_is_right_to_second_order_at_any_size(function):
     step = traced(lambda x: two_orders(function, x), None)
@@ -109,6 +110,7 @@ def test_one_trace_is_right_to_second_order_at_any_size(function):
         assert_all_close(step(rows(count)), by_autodiff(function, rows(count)))
 
 
+@pytest.mark.slow
 @FUNCTIONS
 def test_eager_mode_and_fixed_shapes_are_right_to_second_order(function):
     x = rows(BLOCK + 7)
@@ -124,6 +126,7 @@ def test_a_tape_around_a_traced_function(function):
     assert_all_close(two_orders(traced(function, None), x), by_autodiff(function, x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [None, BLOCK + 7])
 def test_a_tape_around_a_traced_layer_sees_its_weights(count):
     layer, x = ll.LayerNorm(dtype="float64"), rows(BLOCK + 7)
@@ -201,6 +204,7 @@ def loops(function):
     return any("While" in node.op for node in nodes(function.get_concrete_function()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [5 * 512, 5 * 512 + 7])
 def test_a_large_loss_runs_in_blocks_within_xla(count):
     x, step = rows(count), traced(lambda x: two_orders(logistic_loss, x), count, jit_compile=True)
@@ -208,6 +212,7 @@ def test_a_large_loss_runs_in_blocks_within_xla(count):
     assert_all_close(step(x), by_autodiff(logistic_loss, x))
 
 
+@pytest.mark.slow
 def test_blocks_within_xla_can_be_vectorized():
     def each(x):
         return tf.vectorized_map(lambda x: two_orders(logistic_loss, x)[1], tf.stack([x, -x]))
@@ -217,6 +222,7 @@ def test_blocks_within_xla_can_be_vectorized():
     assert_all_close(traced(each, len(x), jit_compile=True)(x), expected)
 
 
+@pytest.mark.slow
 def test_a_count_that_depends_on_data_compiles():
     def of_chosen_rows(x):
         chosen = tf.boolean_mask(x, x[:, 0] > 0)
@@ -281,6 +287,7 @@ report()
 """
 
 
+@pytest.mark.slow
 def test_batches_of_varying_length_compile_nothing_new(tmp_path):
     result = subprocess.run(
         [sys.executable, "-c", COUNT_COMPILATIONS, tmp_path],

@@ -69,6 +69,7 @@ def test_functions_take_keras_tensors_arrays_and_lists(name):
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if not SPECS[name].declared.random])
 def test_functions_run_in_litert(name):
     for case in Search(cases(SPECS[name], {}, seed=0), seed=0, size=20).varied(4, lambda _: True):
@@ -105,6 +106,7 @@ for path in pathlib.Path(sys.argv[1]).glob("*.keras"):
 """
 
 
+@pytest.mark.slow
 def test_saved_models_load_in_a_new_process(tmp_path):
     expected = {}
     for name in LAYERS:

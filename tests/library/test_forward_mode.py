@@ -50,6 +50,7 @@ def curvature(layer, inner=reverse, outer=reverse):
 
 
 # The `second_order` check nests accumulators in a graph around every layer.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "inner", "outer", "run"),
     [

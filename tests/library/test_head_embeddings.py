@@ -84,6 +84,7 @@ def test_own_table_soft_cap_and_lora(tie_weights, soft_cap, lora):
     assert_follows(head)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", QUANTIZATIONS)
 @pytest.mark.parametrize(("tie_weights", "before"), [(True, False), (False, True)])
 def test_quantized_reversible_embedding(how, tie_weights, before):

@@ -261,6 +261,7 @@ def test_weights_for_other_positions_are_refused():
         ll.DiscretizedMixLogisticLoss()(np.zeros((2, 5, 1)), normal(2, 5, 3), np.ones(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_model_of_padded_sequences_trains_saves_and_stops_early(tmp_path, jit_compile):
     ids = np.array([[1, 2, 0], [2, 0, 0]] * 4)

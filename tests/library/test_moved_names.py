@@ -27,6 +27,7 @@ ll.memory._model.RecomputedModel(None, None)
 """
 
 
+@pytest.mark.slow
 def test_the_package_imports_without_any():
     run = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
     assert "needs the private name `keras.src.models.functional.Functional`" in run.stderr

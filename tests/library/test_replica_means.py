@@ -60,6 +60,7 @@ def assert_as_on_one_device(strategy, make, *data, method="fit"):
     return results[0][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "mean_with_sample_weight", "sum"])
 def test_cross_entropy_in_fit(reduction, mirrored):
     loss = ll.CrossEntropyLoss(ignore_class=0, reduction=reduction)
@@ -74,6 +75,7 @@ def test_logistic_loss_and_bits_in_evaluate(mirrored):
     assert "bits_per_dim" in logs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"kind": Doubled}, {"wrap": ll.Recompute}], ids=["reverse call", "recomputed"]
 )

@@ -69,6 +69,7 @@ def test_data_init_pools_the_replicas(mirrored):
         np.testing.assert_allclose(copies, [[due], [due]], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "options"),
     [

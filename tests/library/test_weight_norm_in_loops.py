@@ -23,6 +23,7 @@ def distributed(layer=None):
     return layers.TimeDistributed(ll.WeightNorm(layer or layers.Dense(3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("length", "wrap", "options"),
     [
@@ -56,6 +57,7 @@ def test_nested_time_distributed():
     assert_standard(layers.TimeDistributed(distributed())(X, training=True))
 
 
+@pytest.mark.slow
 def test_replicas_pool_their_steps(mirrored):
     with mirrored.scope():
         model = keras.Sequential([keras.Input(X.shape[1:]), distributed()])

@@ -20,6 +20,7 @@ def inner():
     return layers.LayerNormalization(gamma_initializer=keras.initializers.Constant([1, 2, 3]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -13,9 +13,9 @@ _LINK_TO_ELSEWHERE = re.compile(r"\[([^]]+)\]\(\.\./[^)]+\)")
 
 
 def on_files(files: Any, config: Any) -> Any:
-    readme = Path("README.md").read_text("utf-8").replace("](docs/", "](")
-    generated = {"index.md": readme, "reference.md": reference.page()}
-    generated["CHANGELOG.md"] = Path("CHANGELOG.md").read_text("utf-8")
+    generated = {"reference.md": reference.page()}
+    for name, path in {"index.md": "README.md", "CHANGELOG.md": "CHANGELOG.md"}.items():
+        generated[name] = Path(path).read_text("utf-8").replace("](docs/", "](")
     for page in files.documentation_pages():
         for path in _LINK_TO_SOURCE.findall(page.content_string):
             generated[f"{path}.txt"] = Path(path).read_text("utf-8")

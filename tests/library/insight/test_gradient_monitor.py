@@ -135,6 +135,7 @@ def test_sparse_gradients_count_as_dense_and_replicas_are_summed(tmp_path, case,
     assert_all_logged(events(tmp_path), 0, model, expected, 2e-2 if "mixed" in case else 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_training_gives_the_same_result(tmp_path, jit_compile):
     results = []

@@ -99,6 +99,7 @@ def test_each_block_in_eager_mode(name, x, assert_same):
     assert_same(training(block), training(ll.Recompute(block)), [x], [block])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 def test_all_blocks_at_once_with_inherited_training(mode, x, assert_same):
     left_out = {"lstm", "stateful rnn", "time distributed"} if mode == "xla" else ()  # Slow.
@@ -107,6 +108,7 @@ def test_all_blocks_at_once_with_inherited_training(mode, x, assert_same):
     assert_same(training(plain), training(wrapped), [x], [plain], mode, tolerance=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_random_compositions(seed, assert_same):
     rng = np.random.default_rng(seed)
@@ -178,6 +180,7 @@ def test_embedding_keeps_its_sparse_gradient_and_its_mask(mode, assert_same):
     assert isinstance(tape.gradient(y, block.weights)[0], tf.IndexedSlices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_second_order_through_nested_blocks(mode, x, assert_same):
     blocks = [BLOCKS[name]() for name in ("dense", "dropout", "batch norm", "layer norm")]
@@ -367,6 +370,7 @@ def _trained(wrap, *, strategy=None, synchronized=False, **options):
     return [history.history["loss"], *model.get_weights()], model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", ["graph", "xla", "loss scaling", "mirrored", "mirrored and synchronized"]
 )

@@ -35,6 +35,7 @@ def segments(model):
     return model._schedule.segments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_transformer_with_masks_long_skips_and_a_shared_layer(mode, assert_same):
     model = transformer()
@@ -94,6 +95,7 @@ def test_a_custom_training_step_is_not_dropped_silently():
         ll.recompute_model(Custom(inputs, layers.Dense(1)(inputs)))
 
 
+@pytest.mark.slow
 def test_resnet50_has_the_same_gradients():
     model = keras.applications.ResNet50(weights=None, input_shape=(64, 64, 3), classes=5)
     images, found = tf.random.stateless_normal((4, 64, 64, 3), [0, 0]), []
