@@ -174,7 +174,6 @@ def test_a_users_spec_binds_names_examples_and_errors():
         "raises",
         "masks",
         "decoding",
-        "strides",
     }
 
 

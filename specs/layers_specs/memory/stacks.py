@@ -148,7 +148,10 @@ def _on_growing_blocks(**options: Any) -> Callable[..., None]:
 
 @spec(
     cases={
-        "blocks": st.lists(st.tuples(BLOCKS, BLOCKS), min_size=1, max_size=2),
+        # Without a bias in the first `f`, tiny inputs drown in a second block, and are refused.
+        "blocks": st.lists(st.tuples(BLOCKS, BLOCKS), min_size=1, max_size=2).filter(
+            lambda blocks: len(blocks) == 1 or blocks[0][0].center
+        ),
         "channels": choice(4, 2, 6),
         "store_every": choice(None, 1, 2),
     },

@@ -47,6 +47,19 @@ def test_blocks_that_cannot_be_undone(mode, in_mode):
     assert error_of(3, in_mode, mode, steep, store_every=1) < 1e-5
 
 
+def test_inputs_that_drown_in_later_activations():
+    def gradient(**options):
+        biased = lambda: layers.Dense(2, bias_initializer="ones")  # noqa: E731
+        blocks = [(layers.Identity(), biased()), (biased(), biased())]
+        with tf.GradientTape() as tape:
+            y = ll.ReversibleStack(blocks, **options)(tf.fill((1, 4), 1e-12))
+        return tape.gradient(y, blocks[0][1].kernel)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="smaller `store_every`"):
+        gradient()
+    assert np.all(gradient(store_every=1) != 0)
+
+
 def test_only_unnormalized_blocks_are_stored():
     def stored(new, **options):
         return ll.ReversibleStack([(new(), new()) for _ in range(9)], **options)._stored()
