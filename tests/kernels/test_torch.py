@@ -16,6 +16,8 @@ import torch_samples as samples
 
 from layers_conform import Adapter, conformance_test
 from layers_conform.errors import UsageError
+from layers_conform.runner.choosing import choose
+from layers_conform.targets import resolve
 
 OF_RMS = {"reference": samples.plain_rms, "inputs": NORM}
 OF_FAINT = {"reference": samples.plain_faint, "inputs": ROWS}
@@ -239,3 +241,70 @@ def test_a_modules_failure_can_be_pasted(capsys):
 def test_misuse_is_explained(target, asked, message):
     with pytest.raises(UsageError, match=message):
         verdicts(target, **asked)
+
+
+def _product(a, b):
+    return a @ b
+
+
+def _only_edge_tiles(a, b):
+    rows, columns = torch.arange(len(a))[:, None], torch.arange(b.shape[1])
+    return torch.where((rows < 32) | (columns < 32), a @ b, 0)
+
+
+def _zeros_at_depth_64(a, b):
+    return (a @ b) * (len(b) != 64)
+
+
+def _large_ones_read_as_contiguous(a, b):
+    is_read_so = len(b) >= 64 and a.T.is_contiguous()
+    return (a.as_strided(a.shape, (a.shape[1], 1)) if is_read_so else a) @ b
+
+
+def _large_ones_overwritten(a, b):
+    y = a.clone() @ b
+    a.data.mul_(len(b) < 64)
+    return y
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "check"),
+    [
+        (_only_edge_tiles, "sizes"),
+        (_zeros_at_depth_64, "sizes"),
+        (_large_ones_read_as_contiguous, "strides"),
+        (_large_ones_overwritten, "side_effects"),
+    ],
+)
+def test_faults_on_a_kernels_large_or_aligned_path(target, check):
+    asked = {"reference": _product, "inputs": "a: Float[m k], b: Float[k n]", "framework": "torch"}
+    assert failures(verdicts(target, check, profile="full", **asked)).keys() == {check}
+    assert verdicts(_product, check, profile="full", **asked)[check].status == "passed"
+
+
+def _asserts_over_lines(x):
+    assert (
+        x.dtype != torch.float64
+    ), "no float64"  # fmt: skip
+    return x.sin()
+
+
+def _checks(x):
+    torch._check(x.dtype != torch.float64)
+    return x.sin()
+
+
+@pytest.mark.parametrize("target", [_asserts_over_lines, _checks])
+def test_any_spelling_of_a_refusal_declines(target):
+    result = verdicts(target, "precision", reference=torch.sin, inputs="Float[n]")["precision"]
+    assert (result.status, "declines" in result.message) == ("passed", True)
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["from torch import Tensor\ndef f(x): return x.exp()", "def f(x):\n import torch\n return x"],
+)
+def test_a_file_shows_its_framework(source):
+    exec(source, names := {})
+    assert choose(None, resolve(names["f"])).name == "torch"

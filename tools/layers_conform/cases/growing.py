@@ -1,7 +1,8 @@
-"""Grows a case along one axis at a time."""
+"""Grows a case along one axis, or a few at once."""
 
+import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from layers_conform.cases.case import Axis, Case
 from layers_conform.cases.drawing import resized, size_of
@@ -70,6 +71,24 @@ def with_a_small_batch(case: Case) -> Case:
 
 def grown(case: Case, axis: Axis, size: int) -> Case:
     """Returns `case` with about `size` entries on `axis`, and with results of the usual scale."""
+    return grown_together(case, [axis], size)
+
+
+def grown_together(case: Case, axes: Sequence[Axis], size: int) -> Case:
+    sizes = {axis: _fitting_size(case, axis, size) for axis in axes}
+    words = ", ".join(f"{label(axis)}={each}" for axis, each in sizes.items())
+    large = derived(case, sizes, f"with {words}")
+    factor = max(each / size_of(case, axis) for axis, each in sizes.items())
+    # Or a sum over many features would saturate whatever follows it, and hide a fault.
+    scaled = {
+        key: weight / math.sqrt(factor)
+        for key, weight in large.pick("weight").items()
+        if key in case.values and weight.shape[:-1] != case.values[key].shape[:-1]
+    }
+    return FLOAT32.rounded(large.with_values(scaled))
+
+
+def _fitting_size(case: Case, axis: Axis, size: int) -> int:
     small = size_of(case, axis)
     probe = derived(case, {axis: 16 * small})
     longest = max((max(value.shape, default=1) for value in probe.inputs.values()), default=1)
@@ -78,14 +97,21 @@ def grown(case: Case, axis: Axis, size: int) -> Case:
     if axis[0] in case.rules:  # The rule may keep it divisible, as by a number of groups.
         fills_blocks = size.bit_count() == 1 and math.lcm(size, small) <= 3 * size
         size = math.lcm(size, small) if fills_blocks else (size // small | 1) * small
-    large = derived(case, {axis: size}, f"with {label(axis)}={size}")
-    # Or a sum over many features would saturate whatever follows it, and hide a fault.
-    scaled = {
-        key: weight / math.sqrt(size / small)
-        for key, weight in large.pick("weight").items()
-        if key in case.values and weight.shape[:-1] != case.values[key].shape[:-1]
-    }
-    return FLOAT32.rounded(large.with_values(scaled))
+    return size
+
+
+def covering_triples(axes: Sequence[Axis]) -> list[tuple[Axis, ...]]:
+    """Returns a few groups of up to three axes, such that any two axes share a group."""
+    left, groups = set(itertools.combinations(axes, 2)), []
+    while left:
+        groups.append(
+            max(
+                itertools.combinations(axes, min(len(axes), 3)),
+                key=lambda group: len(left.intersection(itertools.combinations(group, 2))),
+            )
+        )
+        left -= set(itertools.combinations(groups[-1], 2))
+    return groups
 
 
 def has_the_same_weights(case: Case, other: Case) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from layers_conform.cases.case import Case, Values
+from layers_conform.comparing.large_paths import for_a_large_case
 from layers_conform.errors import Errors
 from layers_conform.seam.subject import Tensors
 from layers_conform.trial import Trial
@@ -15,6 +16,7 @@ def check(trial: Trial) -> None:
     refused: set[str] = set()
     count = trial.count(quick=2, library=2, other=3 if trial.framework.usually_compiles else 12)
     trial.for_cases(count, lambda case: _in_each_form(trial, case, refused))
+    for_a_large_case(trial, lambda case: _in_each_form(trial, case, refused))
     if refused:
         trial.add_remark(f"It does not always take {' or '.join(sorted(refused))}.")
 

@@ -13,8 +13,10 @@ from layers_conform.cases import summaries
 from layers_conform.cases.case import Axis, Case, Values
 from layers_conform.cases.drawing import MASK_KIND, redrawn, size_of
 from layers_conform.cases.growing import (
+    covering_triples,
     growing_axes,
     grown,
+    grown_together,
     has_the_same_weights,
     label,
     with_a_small_batch,
@@ -31,7 +33,12 @@ from layers_conform.cases.reference import (
 )
 from layers_conform.comparing import agreement, slopes
 from layers_conform.comparing.noise import is_noisy, recover_noise
-from layers_conform.comparing.refusals import compiles, is_deliberate, is_documented
+from layers_conform.comparing.refusals import (
+    compiles,
+    is_deliberate,
+    is_documented,
+    unless_declined,
+)
 from layers_conform.errors import Unsuitable, Violation
 from layers_conform.seam.subject import Mode, Observed, Run, Subject
 from layers_conform.trial import Trial, own_words
@@ -41,6 +48,8 @@ from layers_specs import Array, choice
 # 256 fills its blocks exactly. The others leave a tail after any block of up to 4,096.
 _SIZES = (67, 256, 1111, 4501)
 _FEWER_SIZES = (67, 301)
+_ALIGNED_SIZES = (16, 32, 64, 128, 512, 1024)  # Those that a kernel has a path of its own for.
+_MOST_GROUPS = 6
 _COMPILED_CASES = 2
 _STEP = 1e-6
 # The seconds and the bytes that one size of one axis may take.
@@ -104,6 +113,8 @@ class _Climber:
                         unspecified_sizes.keeps_its_habits(trial, case, axis, top)
                     if not self._is_thrifty and number < compiled_cases:
                         _compare_compiled(trial, case, axis, top)
+            if not self._is_thrifty and number == 0 and not trial.spec.self_referential:
+                self._grow_together(case, growing_axes(case, pinned))
 
         masked = {MASK_KIND: choice("holes", "padding")} if trial.spec.mask else {}
         # It shrinks the size itself.
@@ -112,7 +123,20 @@ class _Climber:
     def _sizes(self, number: int, count: int) -> Sequence[int]:
         """Given many cases, the first half finds what it can cheaply."""
         goes_far = number == 0 if self._is_thrifty else number >= count // 2
+        if number == 0 and not (self._is_thrifty or goes_far):
+            is_costly = self._trial.framework.usually_compiles
+            return sorted((*_FEWER_SIZES, *((64, 128) if is_costly else _ALIGNED_SIZES)))
         return _SIZES if self._trial.thorough and goes_far else _FEWER_SIZES
+
+    def _grow_together(self, case: Case, axes: Sequence[Axis]) -> None:
+        """A wrong index into a grid of tiles shows only where two axes have several."""
+        trial, size = self._trial, _SIZES[0]
+        able = [axis for axis in axes if self.reached.get(label(axis), 0) >= size]
+        for group in covering_triples(able)[:_MOST_GROUPS]:
+            if time.monotonic() < self._deadline:
+                with trial.if_suitable(), unless_declined(trial, "several large axes"):
+                    large = grown_together(case, group, size)
+                    _compare(trial, large, _expected_of(trial, case, large), size)
 
     def _climb(self, case: Case, axis: Axis, sizes: Sequence[int]) -> int:
         trial, name = self._trial, label(axis)
@@ -174,7 +198,12 @@ def _at_the_smallest_size(
 
 
 def _prepared(trial: Trial, case: Case, axis: Axis, size: int) -> tuple[Case, Expected]:
-    trial.case = large = grown(case, axis, size)
+    large = grown(case, axis, size)
+    return large, _expected_of(trial, case, large)
+
+
+def _expected_of(trial: Trial, case: Case, large: Case) -> Expected:
+    trial.case = large
     if case.spec.has_noise and case.training and not has_the_same_weights(case, large):
         raise Unsuitable("Recovering the noise of many units may take a search of all its draws.")
     if case.spec.self_referential:  # An error here is the target's, and so is a NaN.
@@ -184,7 +213,7 @@ def _prepared(trial: Trial, case: Case, axis: Axis, size: int) -> tuple[Case, Ex
     expected = evaluate_derived(large)
     if max(map(largest, expected.outputs)) > np.sqrt(FLOAT32.largest):
         raise Unsuitable("The outputs are too large for float32.")
-    return large, expected
+    return expected
 
 
 def _compare_compiled(trial: Trial, case: Case, axis: Axis, size: int) -> None:

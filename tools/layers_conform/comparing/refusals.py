@@ -1,8 +1,8 @@
 """Tells a refusal from an accident. Any other exception from a target fails its check."""
 
 import contextlib
+import dis
 import re
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +21,9 @@ BAD_DATA = "InvalidArgumentError"
 _INSIDE_A_FRAMEWORK = re.compile(
     r"[/\\](layers_conform|keras|tensorflow|torch(?![/\\]nn)|jax|numpy)[/\\]"
 )
-_NOT_OFFERED = re.compile(r"not implemented|unsupported|not supported|do(es)? not support", re.I)
+_NOT_OFFERED = re.compile(
+    r"not implemented|unsupported|not supported|do(es)? not support|must be contiguous", re.I
+)
 
 
 def is_of_type(error: Exception, name: str) -> bool:
@@ -45,22 +47,25 @@ def mentions(error: Exception, names: list[str]) -> bool:
 def is_documented(trial: Trial, error: Exception) -> bool:
     """Whether `error` has the type of a `Raises` entry, and names what that entry quotes."""
     return any(
-        (is_of_type(error, entry.name) or not trial.is_keras)
+        (is_of_type(error, entry.name) or not _binds(trial, entry.name))
         and mentions(error, quoted_arguments(trial, entry))
         for entry in trial.spec.doc.raises
     )
 
 
-def require_raises(trial: Trial, name: str, action: Callable[[], Any]) -> Exception:
+def _binds(trial: Trial, name: str) -> bool:
     """The class of an error is Keras's habit, and that for bad data TensorFlow's."""
-    binds = trial.is_keras and (name != BAD_DATA or trial.framework.name == "tensorflow")
+    return trial.is_keras and (name != BAD_DATA or trial.framework.name == "tensorflow")
+
+
+def require_raises(trial: Trial, name: str, action: Callable[[], Any]) -> Exception:
     try:
         action()
     except Unsuitable:
         raise
     except Exception as error:
         trial.require(
-            is_of_type(error, name) or not binds,
+            is_of_type(error, name) or not _binds(trial, name),
             f"It raises {type(error).__name__}, not {name}: {own_words(error)[:300]}",
         )
         return error
@@ -71,10 +76,16 @@ def is_deliberate(error: Exception) -> bool:
     """Whether the target's own `raise` or `assert` gave it, or a framework's lack of a kernel."""
     if isinstance(error, Violation | Unsuitable | CannotRun):
         return False
-    last = traceback.extract_tb(error.__traceback__)[-1]
-    is_own = not _INSIDE_A_FRAMEWORK.search(last.filename)
-    is_stated = is_own and (last.line or "").startswith(("raise ", "assert "))
-    is_lacking = isinstance(error, RuntimeError) and _NOT_OFFERED.search(own_words(error))
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    code = last.tb_frame.f_code
+    is_a_raise = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    is_torch_check = code.co_name == "_check_with"
+    is_stated = is_a_raise and (is_torch_check or not _INSIDE_A_FRAMEWORK.search(code.co_filename))
+    is_lacking = isinstance(error, RuntimeError | ValueError) and _NOT_OFFERED.search(
+        own_words(error)
+    )
     return is_stated or isinstance(error, NotImplementedError) or bool(is_lacking)
 
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from layers_conform.targets import Adapter
 
 _BY_PACKAGE = {p: name for name, known in KNOWN.items() for p in known.packages} | {
     "keras": "keras",
+    "layers_lib": "keras",
     "numpy": "numpy",
 }
 _DEEPEST = 4
@@ -50,13 +51,15 @@ def _named_by(function: Any) -> Iterator[Any]:
         for step in dis.get_instructions(code):
             if step.opname == "LOAD_GLOBAL":
                 yield function.__globals__.get(step.argval)
+            elif step.opname == "IMPORT_NAME":
+                yield ModuleType(step.argval)  # Only its name is read.
     yield from inspect.getclosurevars(function).nonlocals.values()
 
 
 def _imported_beside(value: Any) -> set[str]:
     """All that there is to go by, for a function that uses only the methods of tensors."""
-    modules = filter(inspect.ismodule, getattr(value, "__globals__", {}).values())
-    return set().union(*map(frameworks_in, modules)) - {"numpy"}
+    imported = getattr(value, "__globals__", {}).values()
+    return set().union(*(frameworks_in(each, depth=0) for each in imported)) - {"numpy"}
 
 
 def is_a_layer(target: Adapter) -> bool:
@@ -100,7 +103,7 @@ def choose(asked: str | None, target: Adapter, reference: Adapter | None = None)
 def _in_another(name: str, found: str, chosen: str) -> UsageError:
     return UsageError(
         f"{name} is written in {KNOWN[found].title}, not in {KNOWN[chosen].title}. "
-        f"Pass --framework={found}."
+        f"Pass --framework={found}. A target and its reference must share one framework."
     )
 
 

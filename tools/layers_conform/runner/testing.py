@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -85,7 +86,7 @@ def conformance_test(
             pytest.skip(result.message)
         if result.status == "failed":
             if not request.can_be_typed:
-                repeat = f"pytest -k {name}.{check}"
+                repeat = shlex.join(["pytest", "-k", f"{name}.{check}".replace("<lambda>.", "")])
                 result = dataclasses.replace(result, command=repeat)
             pytest.fail(describe(result), pytrace=False)
 

@@ -116,14 +116,20 @@ class Jax(Framework):
         is_module = subject.object is not None and not subject.is_keras
         listed += ", layer" * is_module if listed else "layer" * is_module
         function = f"lambda {listed}: {expression}"
-        function = f"jax.jit({function})" if call.way == passes.UNDER_JIT else function
+        jit, vjp = "jax.jit", "jax.vjp"
+        if is_module and any(
+            k.__module__.startswith("equinox") for k in type(subject.object).__mro__
+        ):
+            jit, vjp = "eqx.filter_jit", "eqx.filter_vjp"  # A field may be a function.
+            lines.insert(0, "import equinox as eqx")
+        function = f"{jit}({function})" if call.way == passes.UNDER_JIT else function
         if call.cotangents is None:
             return [*lines, *setup, f"print(({function})({listed}))"]
         incoming = ", ".join(array(each, "float32") for each in call.cotangents)
         return [
             *lines,
             *setup,
-            f"outputs, backward = jax.vjp({function}, {listed})",
+            f"outputs, backward = {vjp}({function}, {listed})",
             f"incoming = iter([{incoming}])",
             "cotangents = jax.tree.map(lambda y: next(incoming).astype(y.dtype), outputs)",
             "print(outputs, backward(cotangents))",

@@ -61,7 +61,7 @@ class JaxSubject(NativeSubject):
     def adopt_module(self, module: Any) -> None:
         self._library = library_of(module)
         if self._library is None:
-            kind = type(module).__name__
+            kind = f"{type(module).__module__}.{type(module).__name__}"
             raise UsageError(f"The target makes a {kind}, not a Flax NNX or Equinox module.")
         dtype = self.policy.numpy_dtype
         self._held = jax.tree.map(

@@ -197,6 +197,8 @@ class KerasSubject(Subject):
         return [*getattr(self.object, "variables", []), *generator]
 
     def tree(self) -> Any:
+        if not getattr(self.object, "built", True):  # In a trace, its weights would be tracers.
+            self.call(self.case.arguments(self.symbolic_inputs(set())))
         return [variable.value for variable in self._all_variables()]
 
     def apply_to(

@@ -25,6 +25,10 @@ def _forward(trial: Trial, case: Case) -> None:
         duals = {key: forward_ad.make_dual(tensors[key], tangents[key]) for key in keys}
         outputs, _ = subject.apply(tensors | duals, training=case.training)
         found = [forward_ad.unpack_dual(output).tangent for output in outputs]
+    if not trial.is_keras and all(tangent is None for tangent in found):
+        # That is PyTorch's way with a `custom_op`, whose author has no say in it.
+        trial.add_remark("Its outputs have no tangent, so `torch.func.jvp` gives zeros.")
+        return
     zeros = map(torch.zeros_like, outputs)
     curvature.compare_tangents(
         keys, [z if t is None else t for t, z in zip(found, zeros, strict=True)]

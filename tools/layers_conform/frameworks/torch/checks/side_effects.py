@@ -5,6 +5,7 @@ import numpy as np
 from layers_conform.cases.case import Case
 from layers_conform.cases.precision import FLOAT32
 from layers_conform.cases.reference import evaluate_checked
+from layers_conform.comparing.large_paths import for_a_large_case
 from layers_conform.comparing.repetition import require_close
 from layers_conform.comparing.slopes import random_cotangents
 from layers_conform.frameworks.torch.framework import gradients_of, own_noise, watched
@@ -15,6 +16,7 @@ from layers_conform.trial import Trial
 def check(trial: Trial) -> None:
     if trial.spec.differentiable:
         trial.for_cases(4, lambda case: _both_passes(trial, case))
+        for_a_large_case(trial, lambda case: _both_passes(trial, case))
 
 
 def _both_passes(trial: Trial, case: Case) -> None:

@@ -8,6 +8,7 @@ from layers_conform.cases.case import Case
 from layers_conform.cases.precision import FLOAT32
 from layers_conform.cases.reference import Expected, evaluate_checked, evaluate_derived
 from layers_conform.comparing.agreement import run_and_compare
+from layers_conform.comparing.large_paths import for_a_large_case
 from layers_conform.comparing.refusals import unless_declined
 from layers_conform.comparing.repetition import require_same_run, same_run
 from layers_conform.comparing.slopes import random_cotangents
@@ -19,6 +20,7 @@ from layers_specs import Array
 
 def check(trial: Trial) -> None:
     trial.for_cases(4, lambda case: _in_each_layout(trial, case))
+    for_a_large_case(trial, lambda case: _in_each_layout(trial, case))
 
 
 def _in_each_layout(trial: Trial, case: Case) -> None:
