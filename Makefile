@@ -1,5 +1,6 @@
 PYTHON ?= python3
 PROFILE ?= quick
+BACKENDS ?= torch jax
 BIN := .venv/bin
 VENV := .venv/.installed
 FRAMEWORKS := .venv/.frameworks
@@ -11,7 +12,8 @@ PINNED := --constraint requirements-dev.txt
 OFFLINE := unshare --map-root-user --net
 OLDEST := $(shell sed -nE 's/ *"(tensorflow|keras|griffe|hypothesis)>=([0-9.]+),.*/\1==\2/p' pyproject.toml)
 
-.PHONY: conform test frameworks evidence lint docs record bench mutate test-install test-oldest test-ray check-tpu check-gpu
+.PHONY: conform test test-backends frameworks evidence lint docs record bench bench-backends
+.PHONY: mutate test-install test-oldest test-ray check-tpu check-gpu
 
 # Checks the library against its specs. Try FLAGS=--profile=full.
 conform: $(VENV)
@@ -22,6 +24,13 @@ conform: $(VENV)
 test: $(VENV)
 	CONFORMANCE_PROFILE=$(PROFILE) $(BIN)/pytest --numprocesses=auto --maxprocesses=4 \
 		--dist=worksteal $(if $(filter ci full,$(PROFILE)),,-m "not slow") $(FLAGS)
+
+# The library on Keras's other backends, with TensorFlow hidden.
+test-backends: $(FRAMEWORKS)
+	for backend in $(BACKENDS); do \
+		KERAS_BACKEND=$$backend CONFORMANCE_PROFILE=$(PROFILE) $(BIN)/pytest tests/backends \
+			--numprocesses=auto --maxprocesses=4 --dist=worksteal $(FLAGS) || exit 1; \
+	done
 
 frameworks: $(FRAMEWORKS)
 
@@ -45,6 +54,11 @@ record: $(VENV)
 
 bench: $(VENV)
 	PYTHONPATH=tools:$$PYTHONPATH $(BIN)/python -m benchmarks.overview $(FLAGS)
+
+bench-backends: $(FRAMEWORKS)
+	for backend in $(BACKENDS); do \
+		KERAS_BACKEND=$$backend PYTHONPATH=tools $(BIN)/python -m benchmarks.backends $(FLAGS) || exit 1; \
+	done
 
 mutate: $(VENV)
 	PYTHONPATH=tools $(BIN)/python -m mutation $(FLAGS)

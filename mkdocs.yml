@@ -12,6 +12,7 @@ nav:
       - Specs: specs.md
       - The conformance tool: conformance.md
       - PyTorch and JAX: kernels.md
+  - Backends: backends.md
   - Saving memory: memory.md
   - Decoding: decoding.md
   - Inside training: insight.md

@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from layers_lib import _arguments, _ragged, _tensors
-from layers_lib._wrapping import mask_of
-from layers_lib.convolution._window import checked_mask, zeroed
-from layers_lib.normalization import layer_norm
+from layers_lib._core import ragged
+from layers_lib._core.arguments import real_number, whole_number
+from layers_lib._core.dtypes import wide_dtype
+from layers_lib._core.masks import checked_mask, mask_of, zeroed
+from layers_lib._core.ragged import is_ragged
+from layers_lib._core.shapes import can_be_equal, is_list_of_shapes, shape_of
+from layers_lib._core.tensors import as_tensor
+from layers_lib.normalization.layer_normalization import layer_norm
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
@@ -64,8 +68,8 @@ class AdditiveAttention(keras.layers.Layer):
 
     def __init__(self, units: int, *, epsilon: float = 1e-6, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.units = _arguments.whole_number("units", units, minimum=2)
-        self.epsilon = _arguments.real_number("epsilon", epsilon)
+        self.units = whole_number("units", units, minimum=2)
+        self.epsilon = real_number("epsilon", epsilon)
         if self.epsilon <= 0:
             raise ValueError(
                 f"`epsilon` must be positive, or zeros give NaN. Received: epsilon={epsilon!r}"
@@ -92,33 +96,35 @@ class AdditiveAttention(keras.layers.Layer):
         mask: Any = None,
         return_attention_scores: bool = False,
     ) -> Any:
-        batch, queries, _ = self.compute_output_shape([tuple(x.shape) for x in inputs])
+        batch, queries, _ = self.compute_output_shape([shape_of(x) for x in inputs])
         given = _masks_of(inputs, mask_of(inputs, mask))
-        if _ragged.is_ragged(inputs[1:]):  # Padding would hide a key that has no value.
-            inputs = [inputs[0], _ragged.in_the_same_rows(inputs[1], inputs[2:]), *inputs[2:]]
-        dense, masks, restores = zip(*map(_ragged.as_dense, inputs, given), strict=True)
+        if is_ragged(inputs[1:]):  # Padding would hide a key that has no value.
+            inputs = [inputs[0], ragged.in_the_same_rows(inputs[1], inputs[2:]), *inputs[2:]]
+        dense, masks, restores = zip(*map(ragged.as_dense, inputs, given), strict=True)
         query, value, *own_key = (
-            zeroed(tf.cast(x, self.compute_dtype), real)
+            zeroed(ops.cast(x, self.compute_dtype), real)
             for x, real in zip(dense, masks, strict=True)
         )
         q = self._projected(query, self.query_kernel, self.query_gamma, self.bias)
         k = self._projected(own_key[0] if own_key else value, self.key_kernel, self.key_gamma)
-        hidden = tf.tanh(tf.expand_dims(q, 2) + tf.expand_dims(k, 1))
-        scores = tf.reduce_sum(tf.cast(hidden, self.variable_dtype) * self.scale, -1)
+        hidden = ops.tanh(ops.expand_dims(q, 2) + ops.expand_dims(k, 1))
+        scores = ops.sum(ops.cast(hidden, self.variable_dtype) * as_tensor(self.scale), -1)
 
-        seen = [tf.expand_dims(real, 1) for real in masks[1:] if real is not None]
+        seen = [ops.expand_dims(real, 1) for real in masks[1:] if real is not None]
         if attention_mask is not None:
-            seen.append(_checked_attention_mask(attention_mask, (batch, queries, value.shape[1])))
-        scores = tf.cast(scores, _tensors.wide_dtype(scores.dtype))
-        attention = tf.cast(_softmax(scores, seen), self.compute_dtype)
+            seen.append(
+                _checked_attention_mask(attention_mask, (batch, queries, shape_of(value)[1]))
+            )
+        scores = ops.cast(scores, wide_dtype(scores.dtype))
+        attention = ops.cast(_softmax(scores, seen), self.compute_dtype)
         outputs = restores[0](attention @ value)
         return (outputs, restores[0](attention)) if return_attention_scores else outputs
 
     def _projected(self, x: Any, kernel: Any, gamma: Any, beta: Any = None) -> Any:
         # The norm magnifies the rounding of a projection whose units are close together.
-        wide = _tensors.wide_dtype(x.dtype)
-        projection = tf.cast(x, wide) @ tf.cast(kernel, wide)
-        return tf.cast(layer_norm(projection, gamma, beta, epsilon=self.epsilon), x.dtype)
+        wide = wide_dtype(x.dtype)
+        projection = ops.cast(x, wide) @ ops.cast(kernel, wide)
+        return ops.cast(layer_norm(projection, gamma, beta, epsilon=self.epsilon), x.dtype)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return _masks_of(inputs, previous_mask)[0]
@@ -141,7 +147,7 @@ class AdditiveAttention(keras.layers.Layer):
 
 
 def _fit_together(shapes: Any) -> bool:
-    if not _tensors.is_list_of_shapes(shapes) or len(shapes) not in (2, 3):
+    if not is_list_of_shapes(shapes) or len(shapes) not in (2, 3):
         return False
     if any(len(shape) != 3 or shape[2] is None for shape in shapes):
         return False
@@ -162,22 +168,22 @@ def _masks_of(inputs: Sequence[Any], mask: Any) -> list[Any]:
 
 
 def _checked_attention_mask(mask: Any, full: tuple[int | None, ...]) -> Any:
-    mask = _tensors.as_tensor(mask, tf.bool)
-    if mask.shape.rank == 3:
-        sizes = [None if size == 1 else size for size in mask.shape[:2]]
-        if tf.TensorShape([*sizes, mask.shape[2]]).is_compatible_with(full):
+    mask = as_tensor(mask, "bool")
+    if mask.ndim == 3:
+        *rows, values = shape_of(mask)
+        if can_be_equal([*(None if size == 1 else size for size in rows), values], full):
             return mask
     raise ValueError(
         f"`attention_mask` must have the shape `[batch, queries, values]`, {full}, or 1 in place "
-        f"of either of the first two. Received: attention_mask of shape {mask.shape}"
+        f"of either of the first two. Received: attention_mask of shape {shape_of(mask)}"
     )
 
 
 def _softmax(scores: Any, conditions: Sequence[Any]) -> Any:
     """The softmax over the entries that meet all `conditions`, and zero elsewhere."""
     if not conditions:
-        return tf.nn.softmax(scores)
-    seen = functools.reduce(tf.logical_and, conditions)
-    zero = tf.zeros((), scores.dtype)
-    hidden = tf.where(tf.reduce_any(seen, -1, keepdims=True), zero - math.inf, zero)
-    return tf.where(seen, tf.nn.softmax(tf.where(seen, scores, hidden)), zero)
+        return ops.softmax(scores)
+    seen = functools.reduce(ops.logical_and, conditions)
+    zero = ops.zeros((), scores.dtype)
+    hidden = ops.where(ops.any(seen, -1, keepdims=True), zero - math.inf, zero)
+    return ops.where(seen, ops.softmax(ops.where(seen, scores, hidden)), zero)

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from layers_lib import _arguments, _private, _ragged, _tensors
-from layers_lib._private import determinism
-from layers_lib._wrapping import first_mask
-from layers_lib.convolution._affine import Affine
-from layers_lib.convolution._window import checked_mask
+from layers_lib._backends import backend, specialized
+from layers_lib._core import ragged
+from layers_lib._core.affine import Affine
+from layers_lib._core.arguments import whole_number
+from layers_lib._core.dtypes import dtype_of, wide_dtype
+from layers_lib._core.masks import checked_mask, first_mask
+from layers_lib._core.shapes import can_be_equal, is_list_of_shapes, shape_of, with_shape
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
@@ -91,8 +93,8 @@ class DiffusionConv(Affine):
             bias_constraint=bias_constraint,
             **kwargs,
         )
-        self.filters = _arguments.whole_number("filters", filters, minimum=1)
-        self.steps = _arguments.whole_number("steps", steps, minimum=1)
+        self.filters = whole_number("filters", filters, minimum=1)
+        self.steps = whole_number("steps", steps, minimum=1)
 
     def build(self, input_shape: Any) -> None:
         output_shape = self.compute_output_shape(input_shape)
@@ -101,22 +103,22 @@ class DiffusionConv(Affine):
         self.input_spec = [keras.InputSpec(axes={-1: features[2]}), *[None] * len(supports)]
 
     def call(self, inputs: Sequence[Any], mask: Any = None) -> Any:
-        _ragged.refuse(inputs)
-        shape = self.compute_output_shape([tuple(tensor.shape) for tensor in inputs])
-        x, *supports = (tf.cast(tensor, self.compute_dtype) for tensor in inputs)
+        ragged.refuse(inputs)
+        shape = self.compute_output_shape([shape_of(tensor) for tensor in inputs])
+        x, *supports = (ops.cast(tensor, self.compute_dtype) for tensor in inputs)
         mask = self.compute_mask(inputs, mask)
 
         def real(values: Any) -> Any:
-            zero = tf.zeros((), values.dtype)
-            return values if mask is None else tf.where(mask[..., None], values, zero)
+            zero = ops.zeros((), values.dtype)
+            return values if mask is None else ops.where(mask[..., None], values, zero)
 
         walks = [real(x)]
         for support in supports:
             walked = walks[0]
             for _ in range(self.steps):
-                walks.append(walked := real(_step(support, walked)))
-        y = tf.concat(walks, -1) @ tf.reshape(self.kernel, [-1, self.filters])
-        y.set_shape(shape)
+                walks.append(walked := real(walk(support, walked)))
+        y = ops.concatenate(walks, -1) @ ops.reshape(self.kernel, [-1, self.filters])
+        y = with_shape(y, shape)
         return self.activation(self._biased(y))
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
@@ -137,42 +139,32 @@ class DiffusionConv(Affine):
 
 
 def _is_graph(shapes: Any) -> bool:
-    if not _tensors.is_list_of_shapes(shapes) or len(shapes) < 2 or len(shapes[0]) != 3:
+    if not is_list_of_shapes(shapes) or len(shapes) < 2 or len(shapes[0]) != 3:
         return False
     (batch, nodes, depth), *supports = shapes
-    fitting = tf.TensorShape([batch, nodes, nodes])
+    fitting = (batch, nodes, nodes)
     return depth is not None and all(
-        len(shape) in (2, 3) and fitting[-len(shape) :].is_compatible_with(shape)
-        for shape in supports
+        len(shape) in (2, 3) and can_be_equal(fitting[-len(shape) :], shape) for shape in supports
     )
 
 
-def _step(support: Any, x: Any) -> Any:
+@specialized("sparse")
+def walk(support: Any, x: Any) -> Any:
     """Returns `support @ x`."""
-    if not isinstance(support, tf.SparseTensor):
+    edges = backend.sparse.edges_of(support)
+    if edges is None:
         return support @ x
-    # Sparse kernels sum in the dtype of their inputs, which 16 bits are too few for.
-    wide = _tensors.wide_dtype(x.dtype)
-    # XLA has no sparse product, and a GPU's refuses op determinism.
-    by_edges = support.shape.rank == 3 or _private.in_xla_context() or determinism.is_required()
-    walk = _by_edges if by_edges else _by_sparse_product
-    y = walk(tf.cast(support, wide), tf.cast(x, wide))
-    return tf.cast(tf.ensure_shape(y, x.shape), x.dtype)
-
-
-def _by_sparse_product(support: Any, x: Any) -> Any:
-    batch, nodes, depth = tf.unstack(tf.shape(x))
-    by_node = tf.reshape(tf.transpose(x, [1, 0, 2]), [nodes, batch * depth])
-    y = tf.sparse.sparse_dense_matmul(support, by_node)
-    return tf.transpose(tf.reshape(y, [nodes, batch, depth]), [1, 0, 2])
-
-
-def _by_edges(support: Any, x: Any) -> Any:
-    """Holds a message for each edge, which the sparse product does not, but runs anywhere."""
-    batch, nodes, depth = tf.unstack(tf.shape(x, tf.int64))
-    *graph, receivers, senders = tf.unstack(support.indices, support.shape.rank, axis=1)
-    first_node = (graph[0] if graph else tf.range(batch)[:, None]) * nodes
-    messages = tf.gather(tf.reshape(x, [batch * nodes, depth]), first_node + senders)
-    messages *= support.values[:, None]
-    y = tf.math.unsorted_segment_sum(messages, first_node + receivers, batch * nodes)
-    return tf.reshape(y, tf.shape(x))
+    # This holds a message for each edge. They are summed in at least float32.
+    (indices, weights), wide = edges, wide_dtype(x.dtype)
+    batch, nodes, depth = (
+        ops.cast(size, indices.dtype) if ops.is_tensor(size) else size for size in ops.shape(x)
+    )
+    *graph, receivers, senders = ops.unstack(indices, len(support.shape), axis=1)
+    first_node = (
+        graph[0] if graph else ops.arange(batch, dtype=dtype_of(indices))[:, None]
+    ) * nodes
+    rows = ops.reshape(ops.cast(x, wide), [batch * nodes, depth])
+    messages = ops.take(rows, first_node + senders, axis=0) * ops.cast(weights, wide)[:, None]
+    targets = ops.reshape(first_node + receivers, [-1])
+    y = ops.segment_sum(ops.reshape(messages, [-1, x.shape[2]]), targets, batch * nodes)
+    return ops.cast(ops.reshape(y, ops.shape(x)), x.dtype)

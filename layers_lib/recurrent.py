@@ -1,18 +1,27 @@
 """The simple recurrent unit."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from layers_lib import _arguments, _private, _ragged, _tensors
-from layers_lib._gradients import Backward, with_derived_gradient
-from layers_lib._wrapping import mask_of
-from layers_lib.convolution import _decoding, _window
-from layers_lib.convolution._affine import Affine
-from layers_lib.convolution._templates import Template, check_stepwise
-from layers_lib.convolution._window import Shape
+from layers_lib._backends import backend, specialized
+from layers_lib._backends.private_keras.attachments import set_mask
+from layers_lib._backends.private_keras.calls import autocast_to
+from layers_lib._core import ragged
+from layers_lib._core.affine import Affine
+from layers_lib._core.arguments import boolean, whole_number
+from layers_lib._core.decoding import (
+    checked_batch_size,
+    checked_state,
+    sequence_shape,
+    steps_and_mask,
+)
+from layers_lib._core.dtypes import wide_dtype
+from layers_lib._core.masks import checked_mask, mask_of, zeroed
+from layers_lib._core.shapes import Shape, can_be_equal, shape_of, with_checked_shape, with_shape
+from layers_lib._core.templates import Template, check_stepwise
+from layers_lib._core.tensors import as_tensor
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
@@ -113,9 +122,9 @@ class SRU(Affine):
             bias_constraint=bias_constraint,
             **kwargs,
         )
-        self.units = None if units is None else _arguments.whole_number("units", units, minimum=1)
-        self.go_backwards = _arguments.boolean("go_backwards", go_backwards)
-        self.zero_output_for_mask = _arguments.boolean("zero_output_for_mask", zero_output_for_mask)
+        self.units = None if units is None else whole_number("units", units, minimum=1)
+        self.go_backwards = boolean("go_backwards", go_backwards)
+        self.zero_output_for_mask = boolean("zero_output_for_mask", zero_output_for_mask)
         self.supports_masking = True
         self._built_shape: Shape | None = None
 
@@ -127,49 +136,49 @@ class SRU(Affine):
         self._built_shape = tuple(input_shape)
 
     def call(self, inputs: Any, mask: Any = None, *, initial_state: Any = None) -> Any:
-        _ragged.refuse(inputs)
-        x, mask = tf.cast(inputs, self.compute_dtype), mask_of(inputs, mask)
+        ragged.refuse(inputs)
+        x, mask = ops.cast(inputs, self.compute_dtype), mask_of(inputs, mask)
         start = None if initial_state is None else self._first_cell(initial_state, x)
         if self.go_backwards:
-            mask = None if mask is None else _window.checked_mask(mask, x)
-            x, mask = tf.reverse(x, [1]), self.compute_mask(x, mask)
+            mask = None if mask is None else checked_mask(mask, x)
+            x, mask = ops.flip(x, 1), self.compute_mask(x, mask)
         return self._run(x, start, mask)[0]
 
     def _first_cell(self, initial_state: Any, x: Any) -> Any:
         cells, (batch, _, units) = (
-            tf.nest.flatten(initial_state),
-            self.compute_output_shape(x.shape),
+            keras.tree.flatten(initial_state),
+            self.compute_output_shape(shape_of(x)),
         )
         shapes = [tuple(getattr(cell, "shape", ())) for cell in cells]
-        if len(cells) != 1 or not tf.TensorShape([batch, units]).is_compatible_with(shapes[0]):
+        if len(cells) != 1 or not can_be_equal((batch, units), shapes[0]):
             raise ValueError(
                 f"`initial_state` must be one cell of shape {(batch, units)}, for `inputs` of "
-                f"shape {x.shape}. Received: initial_state of shapes {shapes}"
+                f"shape {shape_of(x)}. Received: initial_state of shapes {shapes}"
             )
-        return tf.cast(cells[0], _tensors.wide_dtype(x.dtype))
+        return ops.cast(cells[0], wide_dtype(x.dtype))
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         is_reversed = self.go_backwards and previous_mask is not None
-        return keras.ops.flip(previous_mask, 1) if is_reversed else previous_mask
+        return ops.flip(previous_mask, 1) if is_reversed else previous_mask
 
     def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
         """Returns the cell before the first step."""
         self._require_forwards()
-        shape = _decoding.sequence_shape(self, self._built_shape, step_shape)
+        shape = sequence_shape(self, self._built_shape, step_shape)
         check_stepwise("activation", Template(self.activation), self.compute_output_shape(shape))
-        sizes = [_decoding.checked_batch_size(batch_size), self.compute_output_shape(shape)[-1]]
-        return tf.zeros(sizes, _tensors.wide_dtype(self.compute_dtype))
+        sizes = [checked_batch_size(batch_size), self.compute_output_shape(shape)[-1]]
+        return ops.zeros(sizes, wide_dtype(self.compute_dtype))
 
     def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
         """Returns the outputs for the next steps, `x`, and the cell after them."""
         self._require_forwards()
-        x, mask = _decoding.steps_and_mask(self, x, mask)
-        batch, _, units = self.compute_output_shape(x.shape)
-        cell = _decoding.checked_state(state, x, [batch, units], _tensors.wide_dtype(x.dtype))
-        with _private.autocast_to(self.compute_dtype):
+        x, mask = steps_and_mask(self, x, mask)
+        batch, _, units = self.compute_output_shape(shape_of(x))
+        cell = checked_state(state, x, [batch, units], wide_dtype(x.dtype))
+        with autocast_to(self.compute_dtype):
             y, after = self._run(x, cell, mask)
-        _private.set_mask(y, mask)
-        return y, tf.ensure_shape(after, cell.shape)
+        set_mask(y, mask)
+        return y, with_checked_shape(after, cell.shape)
 
     def _require_forwards(self) -> None:
         if self.go_backwards:
@@ -179,24 +188,23 @@ class SRU(Affine):
             )
 
     def _run(self, x: Any, start: Any, mask: Any) -> tuple[Any, Any]:
-        shape: Any = self.compute_output_shape(x.shape)
-        x, wide = _window.zeroed(x, mask), _tensors.wide_dtype(x.dtype)
-        product = tf.cast(self._biased(x @ self.kernel), wide)
-        candidate, forget, reset, *projected = tf.split(product, product.shape[-1] // shape[-1], -1)
-        decay, drive = tf.sigmoid(forget), tf.sigmoid(-forget) * candidate
+        shape: Any = self.compute_output_shape(shape_of(x))
+        x, wide = zeroed(x, mask), wide_dtype(x.dtype)
+        gates = ops.cast(self._biased(x @ as_tensor(self.kernel)), wide)
+        candidate, forget, reset, *projected = ops.split(gates, gates.shape[-1] // shape[-1], -1)
+        decay, drive = ops.sigmoid(forget), ops.sigmoid(-forget) * candidate
         if mask is not None:
-            real = _window.checked_mask(mask, x)[..., None]
-            decay, drive = tf.where(real, decay, 1), tf.where(real, drive, 0)
+            real = checked_mask(mask, x)[..., None]
+            decay, drive = ops.where(real, decay, 1), ops.where(real, drive, 0)
         if start is not None:
-            drive = tf.concat([drive[:, :1] + decay[:, :1] * start[:, None], drive[:, 1:]], 1)
-        cells = with_derived_gradient(_accumulated, _accumulated_and_backward, decay, drive)
-        cells.set_shape(shape)
-        highway = projected[0] if projected else tf.cast(x, wide)
-        active = tf.cast(self.activation(cells), wide)
-        y = tf.sigmoid(reset) * active + tf.sigmoid(-reset) * highway
+            drive = ops.concatenate([drive[:, :1] + decay[:, :1] * start[:, None], drive[:, 1:]], 1)
+        cells = with_shape(accumulated(decay, drive), shape)
+        highway = projected[0] if projected else ops.cast(x, wide)
+        active = ops.cast(self.activation(cells), wide)
+        y = ops.sigmoid(reset) * active + ops.sigmoid(-reset) * highway
         if self.zero_output_for_mask:
-            y = _window.zeroed(y, mask)
-        return tf.cast(y, x.dtype), cells[:, -1]
+            y = zeroed(y, mask)
+        return ops.cast(y, x.dtype), cells[:, -1]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         if len(input_shape) != 3 or not isinstance(input_shape[2], int) or 0 in input_shape[1:]:
@@ -211,21 +219,12 @@ class SRU(Affine):
         return super().get_config() | {name: getattr(self, name) for name in names}
 
 
-def _accumulated(decay: Any, drive: Any, reverse: bool = False) -> Any:
+@specialized("recurrence")
+def accumulated(decay: Any, drive: Any, reverse: bool = False) -> Any:
     """Returns `c[t] = decay[t] * c[t - 1] + drive[t]` along axis 1, from zeros."""
-    steps = [tf.transpose(x, [1, 0, 2]) for x in (decay, drive)]
-    start = tf.zeros_like(steps[0][0])
-    cells = tf.scan(lambda cell, step: step[0] * cell + step[1], steps, start, reverse=reverse)
-    return tf.transpose(cells, [1, 0, 2])
-
-
-def _accumulated_and_backward(decay: Any, drive: Any) -> tuple[Any, Backward]:
-    """The backward pass is the same recurrence in reverse, with no tape through a loop."""
-    cells = _accumulated(decay, drive)
-
-    def backward(d_cells: Any) -> Sequence[Any]:
-        next_decay = tf.pad(decay, [(0, 0), (0, 1), (0, 0)])[:, 1:]
-        d_drive = _accumulated(next_decay, d_cells, reverse=True)
-        return [d_drive * tf.pad(cells, [(0, 0), (1, 0), (0, 0)])[:, :-1], d_drive]
-
-    return cells, backward
+    steps = tuple(ops.transpose(x, [1, 0, 2]) for x in (decay, drive))
+    start = ops.zeros_like(steps[0][0])
+    cells = backend.loops.scan(
+        lambda cell, step: step[0] * cell + step[1], start, steps, reverse=reverse
+    )
+    return ops.transpose(cells, [1, 0, 2])

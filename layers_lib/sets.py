@@ -4,12 +4,17 @@ import math
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from layers_lib import _arguments, _ragged
-from layers_lib._layout import LayerWithLayout
-from layers_lib._tensors import leading, wide_dtype
-from layers_lib.convolution._window import Shape, checked_mask
+from layers_lib._backends import backend
+from layers_lib._core import ragged
+from layers_lib._core.arguments import boolean, option
+from layers_lib._core.dtypes import wide_dtype
+from layers_lib._core.layout import LayerWithLayout
+from layers_lib._core.masks import checked_mask
+from layers_lib._core.ragged import is_ragged
+from layers_lib._core.shapes import Shape, shape_of
+from layers_lib._core.tensors import constant, largest, leading
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
@@ -66,9 +71,9 @@ class GlobalPool(LayerWithLayout):
         **kwargs: Any,
     ) -> None:
         super().__init__(data_format=data_format, **kwargs)
-        self.mode = _arguments.option("mode", mode, ("max", "average", "sum"))
-        self.running = _arguments.boolean("running", running)
-        self.keepdims = _arguments.boolean("keepdims", keepdims)
+        self.mode = option("mode", mode, ("max", "average", "sum"))
+        self.running = boolean("running", running)
+        self.keepdims = boolean("keepdims", keepdims)
 
     def build(self, input_shape: Shape) -> None:
         self._pooled_axes(input_shape)
@@ -87,35 +92,35 @@ class GlobalPool(LayerWithLayout):
         return list(range(1, len(shape) - 1))
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
-        axes = self._pooled_axes(tuple(inputs.shape))
-        dense, mask, restore = _ragged.as_dense(inputs, mask)
-        x = self._layout.to_last(tf.cast(dense, wide_dtype(self.compute_dtype)))
+        axes = self._pooled_axes(shape_of(inputs))
+        dense, mask, restore = ragged.as_dense(inputs, mask)
+        x = self._layout.to_last(ops.cast(dense, wide_dtype(self.compute_dtype)))
         if mask is None:
             real = None
-        elif _ragged.is_ragged(inputs):  # Its mask is of the leading axes, channels or not.
-            real = leading("mask", mask, dense.shape)
-            real = self._layout.to_last(tf.broadcast_to(real, tf.shape(dense)))
+        elif is_ragged(inputs):  # Its mask is of the leading axes, channels or not.
+            real = leading("mask", mask, shape_of(dense))
+            real = self._layout.to_last(ops.broadcast_to(real, ops.shape(dense)))
         else:
             real = checked_mask(mask, x)[..., None]
-        y = self._layout.from_last(tf.cast(self._pool(x, real, axes), self.compute_dtype))
+        y = self._layout.from_last(ops.cast(self._pool(x, real, axes), self.compute_dtype))
         return restore(y) if self.running else y
 
     def _pool(self, x: Any, real: Any, axes: list[int]) -> Any:
         if real is None:
-            real = tf.ones(tf.shape(x)[:-1], tf.bool)[..., None]
+            real = ops.ones(ops.shape(x)[:-1], "bool")[..., None]
         else:
-            x = tf.where(real, x, tf.constant(-math.inf if self.mode == "max" else 0, x.dtype))
-        counts = tf.cast(self._sum(tf.cast(real, tf.int32), axes), x.dtype)
+            x = ops.where(real, x, constant(-math.inf if self.mode == "max" else 0, x.dtype))
+        counts = ops.cast(self._sum(ops.cast(real, "int32"), axes), x.dtype)
         if self.mode == "max":
-            peaks = _running_max(x) if self.running else tf.reduce_max(x, axes, self.keepdims)
-            pooled = tf.where(counts > 0, peaks, tf.zeros((), x.dtype))
-            has_nan = self._sum(tf.cast(tf.math.is_nan(x), tf.int32), axes) > 0  # XLA may skip it.
-            return tf.where(has_nan, tf.constant(math.nan, x.dtype), pooled)
+            peaks = _running_max(x) if self.running else largest(x, axes, self.keepdims)
+            pooled = ops.where(counts > 0, peaks, ops.zeros((), x.dtype))
+            has_nan = self._sum(ops.cast(ops.isnan(x), "int32"), axes) > 0  # XLA may skip it.
+            return ops.where(has_nan, constant(math.nan, x.dtype), pooled)
         total = self._sum(x, axes)
-        return total / tf.maximum(counts, 1) if self.mode == "average" else total
+        return total / ops.maximum(counts, 1) if self.mode == "average" else total
 
     def _sum(self, x: Any, axes: list[int]) -> Any:
-        return tf.cumsum(x, axis=1) if self.running else tf.reduce_sum(x, axes, self.keepdims)
+        return ops.cumsum(x, axis=1) if self.running else ops.sum(x, axes, self.keepdims)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return previous_mask if self.running else None
@@ -141,13 +146,14 @@ def _running_max(x: Any) -> Any:
 
     def keep_larger(leader: tuple[Any, Any], candidate: tuple[Any, Any]) -> tuple[Any, Any]:
         (peak, peak_step), (value, step) = leader, candidate
-        wins = (value > peak) | tf.math.is_nan(value)
-        return tf.where(wins, value, peak), tf.where(wins, step, peak_step)
+        wins = (value > peak) | ops.isnan(value)
+        return ops.where(wins, value, peak), ops.where(wins, step, peak_step)
 
-    # The extra step is there because `tf.scan` needs at least one.
-    padded = tf.pad(x, [(0, 0), (0, 1), (0, 0)])
-    values = tf.stop_gradient(tf.transpose(padded, [1, 0, 2]))
-    first = values[0], tf.zeros_like(values[0], tf.int32)
-    _, steps = tf.scan(keep_larger, (values, tf.range(tf.shape(values)[0])), first)
-    peaks = tf.gather(tf.transpose(padded, [0, 2, 1]), tf.transpose(steps, [1, 2, 0]), batch_dims=2)
-    return tf.transpose(peaks, [0, 2, 1])[:, :-1]
+    # The extra step is there because a scan needs at least one.
+    padded = ops.pad(x, [(0, 0), (0, 1), (0, 0)])
+    values = ops.stop_gradient(ops.transpose(padded, [1, 0, 2]))
+    first = values[0], ops.zeros_like(values[0], "int32")
+    _, steps = backend.loops.scan(
+        keep_larger, first, (values, ops.arange(ops.shape(values)[0], dtype="int32"))
+    )
+    return ops.take_along_axis(padded, ops.transpose(steps, [1, 0, 2]), axis=1)[:, :-1]

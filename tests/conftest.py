@@ -1,19 +1,28 @@
+"""`tests/backends` runs with KERAS_BACKEND=jax or torch, and all the rest on TensorFlow."""
+
 import os
 import shutil
+import sys
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Or JAX's libtpu looks for a cloud.
+
+if os.environ.setdefault("KERAS_BACKEND", "tensorflow") == "tensorflow":
+    import tensorflow as tf
+
+    collect_ignore = ["backends"]
+    # Must precede TensorFlow's first op. Replica tests use "CPU:0" and "CPU:1".
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+else:
+    collect_ignore = [p.name for p in Path(__file__).parent.iterdir() if p.name != "backends"]
+    sys.modules["tensorflow"] = None  # As if it were not installed.
 
 import keras
 import pytest
-import tensorflow as tf
 
-from layers_conform.frameworks.tensorflow.environment import mirrored_strategy
-
-# Must precede TensorFlow's first op. Replica tests use "CPU:0" and "CPU:1".
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-)
 keras.config.set_image_data_format("channels_last")  # Whatever keras.json says.
 
 
@@ -61,4 +70,6 @@ def tab(require):
 @pytest.fixture
 def mirrored():
     """Two replicas, without collectives: those of two strategies in one process can clash."""
+    from layers_conform.frameworks.tensorflow.environment import mirrored_strategy
+
     return mirrored_strategy()

@@ -5,9 +5,12 @@ from typing import Any, Self
 
 import keras
 
-from layers_lib.convolution import Conv, _options, _window
-from layers_lib.convolution._window import Shape
-from layers_lib.regularization import Dropout
+from layers_lib._backends.private_keras.files import sublayers
+from layers_lib._core.options import serialized_options, weight_keywords, weight_options
+from layers_lib._core.shapes import Shape
+from layers_lib._core.windows import checked_padding
+from layers_lib.convolution.conv import Conv
+from layers_lib.regularization.dropout import Dropout
 
 
 class Block(keras.layers.Layer):
@@ -30,7 +33,7 @@ class Block(keras.layers.Layer):
         self.dropout = Dropout(
             rate, shared_axes=axes, seed=seed, name="dropout", dtype=self.dtype_policy
         )
-        self._kernel_options = _options.weight_options(
+        self._kernel_options = weight_options(
             False, kernel_initializer=kernel_initializer, kernel_regularizer=kernel_regularizer
         )
         self._built_shape: Shape | None = None
@@ -38,7 +41,7 @@ class Block(keras.layers.Layer):
         self.supports_masking = True
 
     def _part(self, kind: Any, name: str, input_shape: Shape, *args: Any, **kwargs: Any) -> Any:
-        options = _options.for_weight("kernel", {**self._kernel_options, "kernel_constraint": None})
+        options = weight_keywords("kernel", {**self._kernel_options, "kernel_constraint": None})
         kwargs |= {f"kernel_{option}": value for option, value in options.items()}
         stored = keras.saving.deserialize_keras_object(self._stored_parts.get(name, {}))
         kwargs |= {"dtype": self.dtype_policy, **stored}
@@ -54,7 +57,7 @@ class Block(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         dropout = {"rate": self.dropout.rate, "seed": self.dropout.seed}
-        config = super().get_config() | dropout | _options.serialized(self._kernel_options)
+        config = super().get_config() | dropout | serialized_options(self._kernel_options)
         quantized = self._quantized_parts()
         return config | {"quantized_parts": quantized} if quantized else config
 
@@ -62,7 +65,7 @@ class Block(keras.layers.Layer):
         """`model.quantize` changes the parts' policies, and not the block's."""
         return dict(self._stored_parts) | {
             part.name: {key: part.get_config()[key] for key in ("dtype", "quantization_config")}
-            for part in vars(self).values()
+            for part in sublayers(self)
             if isinstance(part, keras.layers.Dense) and part.quantization_mode
         }
 
@@ -76,7 +79,7 @@ class Block(keras.layers.Layer):
 
 
 def size_keeping_padding(padding: Any) -> Any:
-    checked = _window.checked_padding(padding)
+    checked = checked_padding(padding)
     if "valid" in checked:
         raise ValueError(
             "`padding` must be 'same' or 'causal': the outputs keep the size of the inputs. "

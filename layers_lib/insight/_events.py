@@ -1,11 +1,11 @@
 """Writes gradients as TensorBoard's histograms and scalars."""
 
-import os
-from collections.abc import Mapping
+import time
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 _BUCKETS = 30
 _GLOBAL_NORM = "global_gradient_norm"
@@ -30,40 +30,50 @@ class GradientWriter:
         self._file: Any = None
 
     def open(self) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
         if self._file is None:
-            with tf.init_scope():
-                self._file = tf.summary.create_file_writer(self._directory)
+            self._file = EventFileWriter(self._directory)
+            weakref.finalize(self, self._file.close)  # It has a thread.
 
     def last_step(self) -> int:
         """The highest step at which the directory has gradients, or -1."""
-        from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+        from tensorboard.backend.event_processing import event_file_loader, io_wrapper
+        from tensorboard.compat.proto.event_pb2 import Event
 
-        names = [name for name in tf.io.gfile.listdir(self._directory) if "tfevents" in name]
-        files = (RawEventFileLoader(os.path.join(self._directory, name)) for name in names)
+        paths = filter(
+            io_wrapper.IsSummaryEventsFile, io_wrapper.ListDirectoryAbsolute(self._directory)
+        )
+        files = map(event_file_loader.RawEventFileLoader, paths)
         ours = (each for file in files for each in file.Load() if _GLOBAL_NORM.encode() in each)
-        return max((tf.compat.v1.Event.FromString(each).step for each in ours), default=-1)
+        return max((Event.FromString(each).step for each in ours), default=-1)
 
-    def write(self, gradients: Mapping[str, Any], step: Any) -> None:
-        """Writes dense gradients, in eager mode or in a graph."""
-        self.open()
-        step, squares = tf.cast(step, tf.int64), tf.zeros((), tf.float64)
-        with self._file.as_default(), tf.summary.record_if(True):
-            for name, gradient in gradients.items():
-                buckets, square = tf.numpy_function(_summarized, [gradient], [tf.float64] * 2)
+    def write(self, names: Sequence[str], step: Any, *gradients: Any) -> None:
+        """Writes NumPy arrays."""
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.util.tensor_util import make_tensor_proto
+
+        event, squares = Event(wall_time=time.time(), step=int(step)), 0.0
+
+        def add(tag: str, value: Any, metadata: Any) -> None:
+            event.summary.value.add(tag=tag, tensor=make_tensor_proto(value), metadata=metadata)
+
+        with np.errstate(over="ignore"):
+            for name, gradient in zip(names, gradients, strict=True):
+                buckets, square = _summarized(gradient)
                 squares += square
-                tf.summary.write(f"gradients/{name}", buckets, step, self._histogram)
-                self._write_root(f"gradient_norm/{name}", square, step)
-            self._write_root(_GLOBAL_NORM, squares, step)
+                add(f"gradients/{name}", buckets, self._histogram)
+                add(f"gradient_norm/{name}", np.float32(np.sqrt(square)), self._scalar)
+            add(_GLOBAL_NORM, np.float32(np.sqrt(squares)), self._scalar)
+        self.open()
+        self._file.add_event(event)
         self._file.flush()
-
-    def _write_root(self, tag: str, square: Any, step: Any) -> None:
-        tf.summary.write(tag, tf.cast(tf.sqrt(square), tf.float32), step, self._scalar)
 
 
 def _summarized(gradient: Any) -> tuple[Any, Any]:
     """Returns `(left, right, count)` rows of the finite entries, and the sum of all squares.
 
-    `tf.summary.histogram` would take 240 bytes for each entry, and has no place for NaN.
+    TensorBoard's own histogram would take 240 bytes for each entry, and has no place for NaN.
     """
     values = np.asarray(gradient, np.float64).ravel()
     with np.errstate(all="ignore"):

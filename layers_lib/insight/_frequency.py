@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from layers_lib import _arguments
+from layers_lib._core.arguments import whole_number
 
 
 def checked(update_freq: Any) -> int | str:
@@ -10,7 +10,7 @@ def checked(update_freq: Any) -> int | str:
     if isinstance(update_freq, str) and update_freq.lower() == "epoch":
         return "epoch"
     try:
-        return _arguments.whole_number("update_freq", update_freq, minimum=1)
+        return whole_number("update_freq", update_freq, minimum=1)
     except ValueError:
         raise ValueError(
             "`update_freq` must be 'epoch' or a positive whole number of steps. "

@@ -11,7 +11,17 @@ from typing import Any
 
 import keras
 
-from layers_lib import _private
+from layers_lib._backends.private_keras.files import (
+    fresh_sharing_scope,
+    give_shared_id,
+    is_deserialized,
+    is_saving_legacy_h5,
+    model_being_saved,
+    shared_ids,
+    sublayers,
+)
+from layers_lib._backends.private_keras.models import parts
+from layers_lib._backends.private_keras.sharing import is_saving_or_loading
 
 Config = dict[str, Any]
 
@@ -27,14 +37,14 @@ def tie_config(head: Any, kind: type) -> Config:
         return {"embedding": None}
     if (stored_by := _rehearsed.get()) is not None:
         return stored_by(head)
-    if _private.is_saving_legacy_h5():
+    if is_saving_legacy_h5():
         raise ValueError(
             f"An `.h5` file cannot keep {head.name!r} tied to its `embedding`. Save the model as "
             "`.keras`, or only its weights as `.weights.h5`."
         )
-    model = _private.model_being_saved()
+    model = model_being_saved()
     owner, path = (head.embedding, []) if model is None else _owner(model, head, kind)
-    _private.give_shared_id(owner)
+    give_shared_id(owner)
     config = {"embedding": keras.saving.serialize_keras_object(owner)}
     return config | {"embedding_path": path} if path else config
 
@@ -43,14 +53,14 @@ def tied_embedding(stored: Any, path: list[str | int]) -> Any:
     """Returns the embedding that `tie_config` described, as the rest of the model has it."""
     if not isinstance(stored, dict):
         return stored
-    if not (_private.is_saving_or_loading() or _private.is_deserialized(stored)):
+    if not (is_saving_or_loading() or is_deserialized(stored)):
         raise ValueError(
             "A clone, a config or JSON cannot keep a CrossEntropyHead tied to its `embedding`, "
             "because Keras copies their layers one at a time. Use `copy.deepcopy(model)`, or "
             "`model.save` and `load_model`. To copy only the head, put the layer to tie it to in "
             "its config: `CrossEntropyHead.from_config(config | {'embedding': layer})`."
         )
-    is_copy = not (path or _private.is_deserialized(stored))
+    is_copy = not (path or is_deserialized(stored))
     layer = keras.saving.deserialize_keras_object(stored)
     if is_copy:
         layer.load_own_variables = functools.partial(_load_unless_untied, layer)
@@ -82,10 +92,10 @@ def _owner(model: Any, head: Any, kind: type) -> tuple[Any, list[str | int]]:
 
     def only_ids(each: Any) -> Config:
         for tail in tails if each is head else ():
-            _private.give_shared_id(tail[0])
+            give_shared_id(tail[0])
         return {"embedding": None}
 
-    shared = _private.shared_ids(_rehearse(only_ids, keras.saving.serialize_keras_object, model))
+    shared = shared_ids(_rehearse(only_ids, keras.saving.serialize_keras_object, model))
     for tail in tails:
         if id(tail[0]) in shared:
             return tail[0], list(map(_step, tail, tail[1:]))
@@ -106,10 +116,10 @@ def _is_taken_from_head(model: Any) -> bool:
         return {"embedding": keras.saving.serialize_keras_object(each.embedding)}
 
     def count(layer: Any) -> int:
-        return sum(isinstance(part, keras.layers.Embedding) for part in _private.parts(layer))
+        return sum(isinstance(part, keras.layers.Embedding) for part in parts(layer))
 
     config = _rehearse(plain, keras.saving.serialize_keras_object, model)
-    classes = {type(part).__name__: type(part) for part in _private.parts(model)}
+    classes = {type(part).__name__: type(part) for part in parts(model)}
     load = keras.saving.deserialize_keras_object
     return count(_rehearse(plain, load, config | {"compile_config": None}, classes)) == count(model)
 
@@ -117,7 +127,7 @@ def _is_taken_from_head(model: Any) -> bool:
 def _rehearse(stored_by: Callable[[Any], Config], action: Callable[..., Any], *args: Any) -> Any:
     token = _rehearsed.set(stored_by)
     try:
-        with _private.fresh_sharing_scope():
+        with fresh_sharing_scope():
             return action(*args)
     finally:
         _rehearsed.reset(token)
@@ -128,16 +138,17 @@ def _chains(layer: Any, target: Any) -> Iterator[list[Any]]:
     if layer is target:
         yield [layer]
         return
-    for inner in _private.sublayers(layer):
+    for inner in sublayers(layer):
         yield from ([layer, *chain] for chain in _chains(inner, target))
 
 
 def _step(outer: Any, inner: Any) -> str | int:
-    names = [name for name, value in vars(outer).items() if value is inner]
-    return names[0] if names else _private.sublayers(outer).index(inner)
+    held = vars(outer) | vars(outer).get("_modules", {})  # PyTorch keeps layers apart.
+    names = [name for name, value in held.items() if value is inner]
+    return names[0] if names else sublayers(outer).index(inner)
 
 
 def _at(layer: Any, path: list[str | int]) -> Any:
     for step in path:
-        layer = getattr(layer, step) if isinstance(step, str) else _private.sublayers(layer)[step]
+        layer = getattr(layer, step) if isinstance(step, str) else sublayers(layer)[step]
     return layer

@@ -1,24 +1,22 @@
 """Cross entropy of `hidden @ table.T + bias`, a chunk of the vocabulary at a time."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
+from keras import ops
 
-from layers_lib import _gradients, _private
-from layers_lib.losses._folding import fold
+from layers_lib._backends import backend
+from layers_lib._core.dtypes import dtype_of
+from layers_lib._core.tensors import largest, product
 
 # `finish(products, *bias)` returns the logits, each from its own product and its word's bias.
 Finish = Callable[..., Any]
 
 
 def soft_capped(logits: Any, soft_cap: float | None) -> Any:
-    return logits if soft_cap is None else tf.tanh(logits / soft_cap) * soft_cap
-
-
-def vocabulary_size(table: Any) -> Any:
-    """Returns the number of rows of `table`, as an `int` if it is known."""
-    return tf.shape(table)[0] if table.shape[0] is None else int(table.shape[0])
+    return logits if soft_cap is None else ops.tanh(logits / soft_cap) * soft_cap
 
 
 def cross_entropy_in_chunks(
@@ -44,87 +42,93 @@ def cross_entropy_in_chunks(
         size: The number of words in a chunk.
         finish: Makes logits of the products and the bias. `None` adds them.
     """
-    vocabulary, depth = vocabulary_size(table), table.shape[1]
+    passes = _Passes(size, finish)
+    tensors = [hidden, table, *([] if bias is None else [bias])]
+    constants = [labels, on, *([] if off is None else [off])]
+    both = backend.gradients.with_gradient(passes.forward, passes.backward, tensors, constants)
+    return ops.log(both[0]) - both[1]
 
-    def chunk(start: Any, size: Any, hidden: Any, table: Any, *bias: Any) -> tuple[Any, Any, Any]:
-        """Returns rows of the table, their logits, and the backward pass of `finish`."""
-        rows = tf.slice(table, [start, 0], [size, depth])
-        terms = [tf.matmul(hidden, rows, transpose_b=True)]
-        terms += [tf.slice(each, [start], [size]) for each in bias]
-        if finish is None:
-            logits = terms[0] + terms[1] if bias else terms[0]
-            return rows, logits, lambda d: [d, *(tf.reduce_sum(d, 0) for _ in bias)]
-        with tf.GradientTape() as tape:
-            tape.watch(terms)
-            logits = finish(*terms)
-        return rows, logits, lambda d: tape.gradient(logits, terms, d)
 
-    def locate(start: Any, size: Any) -> tuple[Any, Any]:
-        """Returns a column of the chunk for each token, and whether that is its label."""
-        place = tf.clip_by_value(labels - start, 0, size - 1)
-        return place, place == labels - start
+@dataclasses.dataclass(frozen=True)
+class _Passes:
+    """`sum(exp(logit - top))` and `sum(target * (logit - top))` for each token, and their gradient.
 
-    def statistics(*tensors: Any) -> tuple[Any, Any, Any]:
-        """Returns the top logit, `sum(exp(logit - top))` and `sum(target * (logit - top))`."""
+    The loss is the same for any `top`, so holding it constant is exact at every order, and the
+    backward pass needs nothing else from the forward one.
+    """
+
+    size: int
+    finish: Finish | None
+
+    def _terms(self, start: Any, size: Any, tensors: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """Returns rows of the table, and then their products and any bias."""
+        hidden, table, *bias = tensors
+        # JAX wants indices of one dtype.
+        rows = ops.slice(table, [start, 0 * start], [size, table.shape[1]])
+        products = product(hidden, rows, transpose_b=True)
+        return rows, [products, *(ops.slice(each, [start], [size]) for each in bias)]
+
+    def forward(self, tensors: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, list[Any]]:
+        labels, on, *off = constants
+        table = tensors[1]
 
         def visit(state: Any, start: Any, size: Any) -> Any:
             old_top, total, picked, gaps = state
-            logits = chunk(start, size, *tensors)[1]
-            top = tf.maximum(old_top, tf.reduce_max(logits, 1))
-            place, inside = locate(start, size)
-            found = tf.gather(logits, place, batch_dims=1)
+            logits = (self.finish or _added)(*self._terms(start, size, tensors)[1])
+            top = ops.maximum(old_top, largest(logits, 1))
+            place, inside = _located(labels, start, size)
+            found = ops.take_along_axis(logits, place[:, None], 1)[:, 0]
             shifted = logits - top[:, None]
-            total = total * tf.exp(old_top - top) + tf.reduce_sum(tf.exp(shifted), 1)
-            if off is not None:
-                rise = tf.where(start > 0, top - old_top, tf.zeros_like(top))
-                gaps += tf.reduce_sum(shifted, 1) - tf.cast(start, top.dtype) * rise
-            return (top, total, tf.where(inside, found, picked), gaps), []
+            total = total * ops.exp(old_top - top) + ops.sum(ops.exp(shifted), 1)
+            if off:
+                rise = ops.where(ops.greater(start, 0), top - old_top, 0)
+                gaps = gaps + (ops.sum(shifted, 1) - ops.cast(start, top.dtype) * rise)
+            return (top, total, ops.where(inside, found, picked), gaps), []
 
-        zeros = tf.zeros_like(labels, table.dtype)
+        zeros = ops.zeros_like(labels, dtype_of(table))
         # A finite floor keeps a chunk of banned words, whose logits are -inf, from making NaN.
-        first = (zeros + table.dtype.min, zeros, zeros, zeros)
-        top, total, picked, gaps = fold(visit, first, vocabulary, size)[0]
+        first = (zeros + float(np.finfo(dtype_of(table)).min), zeros, zeros, zeros)
+        words = ops.shape(table)[0]
+        top, total, picked, gaps = backend.loops.fold(visit, first, words, self.size)[0]
         gap = on * (picked - top)
-        return top, total, gap if off is None else gap + off * gaps
+        return ops.stack([total, gap + off[0] * gaps if off else gap]), [top]
 
-    # The loss is the same for any `top`, so holding it constant is exact at every order, and
-    # the backward pass needs nothing else from the forward one.
-    @tf.custom_gradient
-    def total_and_gap(*tensors: Any) -> Any:
-        top, total, gap = statistics(*map(tf.stop_gradient, tensors))
-        hidden, table, *bias = tensors
+    def backward(
+        self, tensors: Sequence[Any], constants: Sequence[Any], saved: Sequence[Any], d_both: Any
+    ) -> list[Any]:
+        (hidden, *weights), (labels, on, *off), (top,) = tensors, constants, saved
+        d_total, d_gap = d_both[0], d_both[1]
+        tokens = ops.arange(ops.shape(labels)[0], dtype="int32")
 
-        def gradient(d_total: Any, d_gap: Any) -> list[Any]:
-            d_total, d_gap = map(tf.convert_to_tensor, (d_total, d_gap))
-            tokens = tf.range(tf.size(labels))
+        def visit(d_hidden: Any, start: Any, size: Any) -> Any:
+            rows, terms = self._terms(start, size, tensors)
+            if self.finish is None:
+                logits, pull = _added(*terms), lambda d: [d, *(ops.sum(d, 0) for _ in terms[1:])]
+            else:
+                logits, pull = backend.gradients.vjp(self.finish, *terms)
+            # The target is subtracted before any sum over tokens, where it would cancel badly.
+            d_logits = ops.exp(logits - top[:, None]) * d_total[:, None]
+            if off:
+                d_logits = d_logits + off[0] * d_gap[:, None]
+            place, inside = _located(labels, start, size)
+            at_label = ops.where(inside, on * d_gap, 0)
+            d_logits = ops.scatter_update(d_logits, ops.stack([tokens, place], 1), at_label, "add")
+            d_products, *d_bias = pull(d_logits)
+            d_rows = product(d_products, hidden, transpose_a=True)
+            return d_hidden + d_products @ rows, [d_rows, *d_bias]
 
-            def visit(d_hidden: Any, start: Any, size: Any) -> Any:
-                rows, logits, backward = chunk(start, size, *tensors)
-                # The target is subtracted before any sum over tokens, where it would cancel badly.
-                d_logits = tf.exp(logits - top[:, None]) * d_total[:, None]
-                if off is not None:
-                    d_logits += off * d_gap[:, None]
-                place, inside = locate(start, size)
-                at_label = tf.where(inside, on * d_gap, tf.zeros_like(d_gap))
-                d_logits = tf.tensor_scatter_nd_add(
-                    d_logits, tf.stack([tokens, place], 1), at_label
-                )
-                d_products, *d_bias = backward(d_logits)
-                d_rows = tf.matmul(d_products, hidden, transpose_a=True)
-                return d_hidden + tf.matmul(d_products, rows), [d_rows, *d_bias]
+        words = ops.shape(weights[0])[0]
+        d_hidden, others = backend.loops.fold(
+            visit, ops.zeros_like(hidden), words, self.size, weights
+        )
+        return [d_hidden, *others]
 
-            specs = [tf.TensorSpec(x.shape[1:], x.dtype) for x in (table, *bias)]
-            d_hidden, others = fold(visit, tf.zeros_like(hidden), vocabulary, size, specs)
-            return [d_hidden, *others]
 
-        return (total, gap), gradient
+def _added(products: Any, *bias: Any) -> Any:
+    return sum(bias, products)
 
-    def plain(*tensors: Any) -> Any:
-        _, total, gap = statistics(*tensors)
-        return tf.math.log(total) - gap
 
-    tensors = [hidden, table, *([] if bias is None else [bias])]
-    if _private.has_tangent(tensors):  # Forward mode cannot follow the derived gradient.
-        return _gradients.for_tangents(plain, *tensors)
-    total, gap = total_and_gap(*tensors)
-    return tf.math.log(total) - gap
+def _located(labels: Any, start: Any, size: Any) -> tuple[Any, Any]:
+    """Returns a column of the chunk for each token, and whether that is its label."""
+    place = ops.clip(labels - start, 0, size - 1)
+    return place, place == labels - start

@@ -2,25 +2,22 @@
 
 from typing import Any
 
-import tensorflow as tf
+from keras import ops
 
-from layers_lib._arguments import real_number, whole_number
-from layers_lib._symbolic import accepts_keras_tensors
-from layers_lib._tensors import as_tensor, float_dtype, wide_dtype
-from layers_lib.losses import _targets
-from layers_lib.losses._vocabulary_chunks import (
-    Finish,
-    cross_entropy_in_chunks,
-    soft_capped,
-    vocabulary_size,
-)
+from layers_lib._core.arguments import real_number, whole_number
+from layers_lib._core.dtypes import float_dtype, wide_dtype
+from layers_lib._core.shapes import can_be_equal, merged_shape, shape_of, with_checked_shape
+from layers_lib._core.symbolic import accepts_keras_tensors
+from layers_lib._core.tensors import as_tensor
+from layers_lib.losses._targets import read_targets, target_options
+from layers_lib.losses._vocabulary_chunks import Finish, cross_entropy_in_chunks, soft_capped
 
 
 def checked_options(
     label_smoothing: Any, ignore_class: Any, convention: Any, subtract_entropy: Any, chunk_size: Any
 ) -> dict[str, Any]:
     """Returns the options that the function and the head share, by name."""
-    options = _targets.checked_options(label_smoothing, ignore_class, convention, subtract_entropy)
+    options = target_options(label_smoothing, ignore_class, convention, subtract_entropy)
     return options | {"chunk_size": whole_number("chunk_size", chunk_size, minimum=1)}
 
 
@@ -115,38 +112,41 @@ def losses_and_counted(
     biases = [] if bias is None else [as_tensor(bias)]
     dtype = wide_dtype(*(float_dtype(x.dtype) for x in (hidden, table, *biases)))
     _check_shapes(hidden, table, *biases)
-    hidden = tf.cast(hidden, dtype)
-    targets = _targets.read_targets(name, labels, hidden, vocabulary_size(table), mask, options)
+    hidden = ops.cast(hidden, dtype)
+    targets = read_targets(name, labels, hidden, ops.shape(table)[0], mask, options)
 
     # Whatever stands at an ignored position, even NaN, must not reach the table's gradient.
     if mask is not None or options["ignore_class"] is not None:
-        hidden = tf.where(targets.counted[..., None], hidden, tf.zeros((), dtype))
+        hidden = ops.where(targets.counted[..., None], hidden, ops.zeros((), dtype))
     losses = cross_entropy_in_chunks(
-        tf.reshape(targets.ids, [-1]),
-        tf.reshape(hidden, [tf.size(targets.ids), table.shape[1]]),
-        tf.cast(table, dtype),
-        tf.cast(biases[0], dtype) if biases else None,
+        ops.reshape(targets.ids, [-1]),
+        ops.reshape(hidden, [-1, table.shape[1]]),
+        ops.cast(table, dtype),
+        ops.cast(biases[0], dtype) if biases else None,
         on=targets.on,
         off=targets.off if options["label_smoothing"] else None,
         size=options["chunk_size"],
         finish=finish,
     )
-    losses = targets.finished(tf.reshape(losses, tf.shape(targets.ids)))
-    return tf.ensure_shape(losses, labels.shape.merge_with(hidden.shape[:-1])), targets.counted
+    losses = targets.finished(ops.reshape(losses, ops.shape(targets.ids)))
+    return with_checked_shape(
+        losses, merged_shape(labels.shape, hidden.shape[:-1])
+    ), targets.counted
 
 
 def _check_shapes(hidden: Any, table: Any, *biases: Any) -> None:
-    if table.shape.rank != 2 or table.shape[0] == 0 or not table.shape[1]:
+    if table.ndim != 2 or table.shape[0] == 0 or not table.shape[1]:
         raise ValueError(
             "`table` must be a non-empty [vocabulary, depth] matrix of known depth. "
-            f"Received: table of shape {table.shape}"
+            f"Received: table of shape {shape_of(table)}"
         )
-    if not hidden.shape.rank or not hidden.shape[-1:].is_compatible_with(table.shape[1:]):
+    if not hidden.ndim or not can_be_equal(hidden.shape[-1:], table.shape[1:]):
         raise ValueError(
             "The last axis of `hidden` must be the depth of `table`, which is [vocabulary, depth]: "
-            f"transpose a Dense kernel. Received shapes: {hidden.shape} and {table.shape}"
+            f"transpose a Dense kernel. Received shapes: {shape_of(hidden)} and {shape_of(table)}"
         )
-    if not all(bias.shape.is_compatible_with(table.shape[:1]) for bias in biases):
+    if not all(can_be_equal(shape_of(bias), table.shape[:1]) for bias in biases):
         raise ValueError(
-            f"`bias` must have shape {table.shape[:1]}. Received: bias of shape {biases[0].shape}"
+            f"`bias` must have shape {shape_of(table)[:1]}. "
+            f"Received: bias of shape {shape_of(biases[0])}"
         )

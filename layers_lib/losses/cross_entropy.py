@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from layers_lib import _private, _tensors
-from layers_lib._symbolic import accepts_keras_tensors
+from layers_lib._backends.private_keras.attachments import get_mask
+from layers_lib._core.dtypes import float_dtype, wide_dtype
+from layers_lib._core.shapes import merged_shape, shape_of, with_checked_shape
+from layers_lib._core.symbolic import accepts_keras_tensors, as_written
+from layers_lib._core.tensors import as_tensor
 from layers_lib.losses import _weighting
-from layers_lib.losses._targets import checked_options, read_targets
+from layers_lib.losses._targets import read_targets, target_options
 
 
 @accepts_keras_tensors
@@ -65,7 +68,7 @@ def cross_entropy(
         Szegedy, Vanhoucke, Ioffe, Shlens and Wojna, 2016, "Rethinking the Inception Architecture
         for Computer Vision", arXiv:1512.00567, for label smoothing.
     """
-    options = checked_options(label_smoothing, ignore_class, convention, subtract_entropy)
+    options = target_options(label_smoothing, ignore_class, convention, subtract_entropy)
     return _losses_and_counted("logits", y_true, logits, None, options)[0]
 
 
@@ -134,7 +137,7 @@ class CrossEntropyLoss(keras.losses.Loss):
     ) -> None:
         reduction = reduction.lower() if isinstance(reduction, str) else reduction
         super().__init__(reduction=reduction, **kwargs)
-        self._options = checked_options(label_smoothing, ignore_class, convention, subtract_entropy)
+        self._options = target_options(label_smoothing, ignore_class, convention, subtract_entropy)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         # Keras's own would round the labels to `dtype`, and match weights to the last axes.
@@ -145,14 +148,14 @@ class CrossEntropyLoss(keras.losses.Loss):
         return self._score(y_true, y_pred)[0]
 
     def _score(self, y_true: Any, y_pred: Any) -> tuple[Any, Any]:
-        mask = _private.get_mask(y_pred)
+        mask = get_mask(y_pred)
         return _losses_and_counted("y_pred", y_true, y_pred, mask, self._options, self.dtype)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._options
 
 
-@tf.autograph.experimental.do_not_convert
+@as_written
 def _losses_and_counted(
     name: str,
     y_true: Any,
@@ -162,21 +165,21 @@ def _losses_and_counted(
     dtype: Any = "float32",
 ) -> tuple[Any, Any]:
     """Returns each position's loss, and whether it counts. Errors call the logits `name`."""
-    labels, logits = _tensors.as_tensor(y_true), _tensors.as_tensor(logits)
-    if not logits.shape.rank or logits.shape[-1] == 0:
+    labels, logits = as_tensor(y_true), as_tensor(logits)
+    if not logits.ndim or logits.shape[-1] == 0:
         raise ValueError(
             f"`{name}` must have a known rank, and one or more classes on its last axis. "
-            f"Received: {name} of shape {logits.shape}"
+            f"Received: {name} of shape {shape_of(logits)}"
         )
-    if labels.shape.rank == logits.shape.rank and labels.shape[-1] == 1:
+    if labels.ndim == logits.ndim and labels.shape[-1] == 1:
         labels = labels[..., 0]
-    logits = tf.cast(logits, _tensors.wide_dtype(_tensors.float_dtype(logits.dtype), dtype))
-    vocabulary = logits.shape[-1] or tf.shape(logits)[-1]
+    logits = ops.cast(logits, wide_dtype(float_dtype(logits.dtype), dtype))
+    vocabulary = ops.shape(logits)[-1]
     targets = read_targets("y_true", labels, logits, vocabulary, mask, options)
-    positions = labels.shape.merge_with(logits.shape[:-1])
+    positions = merged_shape(labels.shape, logits.shape[:-1])
 
     if mask is not None or options["ignore_class"] is not None:
         # Whatever stands at an ignored position, even NaN, must not reach the gradient.
-        logits = tf.where(targets.counted[..., None], logits, tf.zeros((), logits.dtype))
+        logits = ops.where(targets.counted[..., None], logits, ops.zeros((), logits.dtype))
     losses = targets.cross_entropy(targets.ids, logits)
-    return tf.ensure_shape(targets.finished(losses), positions), targets.counted
+    return with_checked_shape(targets.finished(losses), positions), targets.counted

@@ -3,11 +3,15 @@
 from typing import Any, Self
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from layers_lib import _private, _ragged, _replicas
-from layers_lib._arguments import boolean, whole_number
-from layers_lib._tensors import as_tensor, wide_dtype
+from layers_lib._backends.private_keras.sharing import keep_shared
+from layers_lib._core import ragged
+from layers_lib._core.arguments import boolean, whole_number
+from layers_lib._core.dtypes import wide_dtype
+from layers_lib._core.masks import mask_of
+from layers_lib._core.replicas import mean_to_add
+from layers_lib._core.tensors import as_tensor
 from layers_lib.losses import _projections, _tying
 from layers_lib.losses._weighting import weights_like
 from layers_lib.losses.chunked_cross_entropy import checked_options
@@ -105,7 +109,7 @@ class CrossEntropyHead(keras.Layer):
             )
         self.embedding = embedding
         if embedding is not None:
-            _private.keep_shared(embedding)
+            keep_shared(embedding)
         self.use_bias = boolean("use_bias", use_bias)
         self._options = checked_options(
             label_smoothing, ignore_class, convention, subtract_entropy, chunk_size
@@ -133,9 +137,9 @@ class CrossEntropyHead(keras.Layer):
     def call(
         self, inputs: Any, labels: Any = None, mask: Any = None, *, sample_weight: Any = None
     ) -> Any:
-        _ragged.refuse(inputs)
+        ragged.refuse(inputs)
         dtype = wide_dtype(self.compute_dtype)
-        bias = None if self.bias is None else tf.cast(self.bias.value, dtype)
+        bias = None if self.bias is None else ops.cast(self.bias.value, dtype)
         projection = (
             _projections.Table(as_tensor(self.own_table, dtype), bias)
             if self.embedding is None
@@ -145,19 +149,19 @@ class CrossEntropyHead(keras.Layer):
             if sample_weight is not None:
                 raise ValueError("`sample_weight` weights a loss. Pass `labels` too, or neither.")
             return projection.logits(as_tensor(inputs))
-        mask = _private.get_mask(inputs) if mask is None else mask
+        mask = mask_of(inputs, mask)
         losses, counted = projection.losses(labels, as_tensor(inputs), mask, self._options)
         weights = weights_like(losses, sample_weight, counted)
         if sample_weight is not None:
-            losses = tf.math.multiply_no_nan(losses, weights)
-        self.add_loss(_replicas.mean_to_add(tf.reduce_sum(losses), tf.reduce_sum(weights)))
+            losses = ops.where((weights == 0) & ~ops.isfinite(losses), 0, losses) * weights
+        self.add_loss(mean_to_add(ops.sum(losses), ops.sum(weights)))
         return losses
 
     def compute_output_spec(
         self, inputs: Any, labels: Any = None, mask: Any = None, *, sample_weight: Any = None
     ) -> Any:
         words = (self.vocabulary_size,) if labels is None else ()
-        return keras.KerasTensor((*inputs.shape[:-1], *words), wide_dtype(self.compute_dtype).name)
+        return keras.KerasTensor((*inputs.shape[:-1], *words), wide_dtype(self.compute_dtype))
 
     def compute_output_shape(self, inputs_shape: Any, labels_shape: Any = None) -> Any:
         return (*inputs_shape[:-1], *((self.vocabulary_size,) if labels_shape is None else ()))

@@ -3,13 +3,15 @@
 import math
 from typing import Any
 
-import tensorflow as tf
+from keras import ops
 
-from layers_lib import _tensors
-from layers_lib._symbolic import accepts_keras_tensors
+from layers_lib._core.dtypes import dtype_of, float_dtype, wide_dtype
+from layers_lib._core.shapes import shape_of
+from layers_lib._core.symbolic import accepts_keras_tensors
+from layers_lib._core.tensors import as_tensor, broadcast_like
 
 # The last power of the series that each dtype can see, from -1 to 1.
-_LAST_POWER = {tf.float32: 11, tf.float64: 19}
+_LAST_POWER = {"float32": 11, "float64": 19}
 
 
 @accepts_keras_tensors
@@ -53,33 +55,33 @@ def gaussian_kl_divergence(
         Kingma and Welling, 2014, "Auto-Encoding Variational Bayes", arXiv:1312.6114.
     """
     given = (mean, log_variance, prior_mean, prior_log_variance)
-    dtypes = [_tensors.float_dtype(_tensors.as_tensor(x).dtype) for x in given if x is not None]
-    dtype = _tensors.wide_dtype(*dtypes)
-    mean = _tensors.as_tensor(mean, dtype)
-    if not mean.shape.rank:
+    dtypes = [float_dtype(as_tensor(x).dtype) for x in given if x is not None]
+    dtype = wide_dtype(*dtypes)
+    mean = as_tensor(mean, dtype)
+    if not mean.ndim:
         raise ValueError(
             "`mean` must have a known rank, and the latents on its last axis. "
-            f"Received: mean of shape {mean.shape}"
+            f"Received: mean of shape {shape_of(mean)}"
         )
 
     def like_mean(name: str, values: Any) -> Any:
-        return _tensors.broadcast_like(name, _tensors.as_tensor(values, dtype), mean)
+        return broadcast_like(name, as_tensor(values, dtype), mean)
 
     log_ratio, gap = like_mean("log_variance", log_variance), mean
     if prior_mean is not None:
-        gap -= like_mean("prior_mean", prior_mean)
+        gap = gap - like_mean("prior_mean", prior_mean)
     if prior_log_variance is not None:
         prior_log_variance = like_mean("prior_log_variance", prior_log_variance)
-        log_ratio -= prior_log_variance
-        gap *= tf.exp(-prior_log_variance / 2)
-    return tf.reduce_sum(_exp_above_tangent(log_ratio) + tf.square(gap), -1) / 2
+        log_ratio = log_ratio - prior_log_variance
+        gap = gap * ops.exp(-prior_log_variance / 2)
+    return ops.sum(_exp_above_tangent(log_ratio) + ops.square(gap), -1) / 2
 
 
 def _exp_above_tangent(x: Any) -> Any:
     """Returns `exp(x) - 1 - x`. Near 0 even `expm1(x) - x` cancels, as does its gradient."""
-    near = tf.abs(x) < 1
-    small = tf.where(near, x, tf.zeros_like(x))  # Far off, the series would overflow.
-    series = tf.zeros((), x.dtype)
-    for power in range(_LAST_POWER[x.dtype], 1, -1):
+    near = ops.abs(x) < 1
+    small = ops.where(near, x, ops.zeros_like(x))  # Far off, the series would overflow.
+    series = ops.zeros((), x.dtype)
+    for power in range(_LAST_POWER[dtype_of(x)], 1, -1):
         series = series * small + 1 / math.factorial(power)
-    return tf.where(near, series * tf.square(small), tf.exp(x) - 1 - x)
+    return ops.where(near, series * ops.square(small), ops.exp(x) - 1 - x)

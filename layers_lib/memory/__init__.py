@@ -1,18 +1,10 @@
 """Training in less memory, with the same gradients.
 
-Every public name is built on `_recording.Recording`: one call of a block, which can run again.
+Each backend's `recomputation` has the two ways to give up activations: `call_recomputed`, which
+runs a block again, and `reversibly`, which also recovers the block's inputs. The files here decide
+where to use them:
 
-- `_state` serves Keras variables from snapshots, and `_bindings` puts back the Python names and
-  attributes that have changed since. Together they give a replay the world of the first pass.
-- `_activity` watches a pass's ops and, with `_digests`, sums up what it computed. A replay that
-  computed anything else is refused, by `_refusals`.
-- `_structures` finds the tensors in arguments and outputs, and `_gradients` ties them to a replay.
+- `function` and `wrapper`: around one function or layer.
+- `stack`: in the segments that `_plan` chooses. `model`: between the cut points of a graph.
+- `reversible`: between the blocks whose inputs it stores.
 """
-
-from layers_lib.memory._function import recompute_grad
-from layers_lib.memory._model import recompute_model
-from layers_lib.memory._reversible import ReversibleStack
-from layers_lib.memory._stack import RecomputeStack
-from layers_lib.memory._wrapper import Recompute
-
-__all__ = ["Recompute", "RecomputeStack", "ReversibleStack", "recompute_grad", "recompute_model"]

@@ -4,25 +4,17 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import keras
 import numpy as np
+from keras import ops
+
+from layers_lib._backends import backend
+from layers_lib._core.replay import Footprint
+from layers_lib._core.templates import in_isolation
 
 _HOW = ("kept", "recomputed together", "recomputed together, then one by one")
-
-
-@dataclasses.dataclass(frozen=True)
-class Footprint:
-    """The bytes that one block needs.
-
-    Attributes:
-        inputs: Those of its inputs.
-        kept: What it holds from its forward pass to its backward pass, inputs included.
-        peak: The most that it holds during either pass, gradients included.
-    """
-
-    inputs: int
-    kept: int
-    peak: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,3 +127,23 @@ def cheapest_segments(footprints: Sequence[Footprint], budget: int) -> list[Segm
             segment = Segment(segments.pop().start, segment.stop, 0)
         segments.append(segment)
     return segments
+
+
+def measure(blocks: Sequence[keras.Layer], specs: Any) -> list[Footprint]:
+    """Returns the footprint of each block of a stack whose inputs are like these `KerasTensor`s."""
+    policy, footprints = keras.config.dtype_policy(), []
+
+    def measure_all(unused: Any) -> Any:
+        inputs = specs
+        for block in blocks:
+            footprint, inputs = backend.recomputation.footprint(block, inputs)
+            footprints.append(footprint)
+        return unused
+
+    def run() -> None:
+        keras.config.set_dtype_policy(policy)
+        # As the outermost layers of a call, the blocks would lose the losses they have added.
+        keras.layers.Lambda(measure_all, dtype="float32", name="measure")(ops.zeros(()))
+
+    in_isolation(run)
+    return footprints

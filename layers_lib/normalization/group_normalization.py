@@ -1,16 +1,18 @@
 """Group and instance normalization."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from layers_lib import _arguments, _ragged, _tensors
-from layers_lib._layout import Layout
+from layers_lib._core import ragged
+from layers_lib._core.arguments import boolean, real_number, whole_number
+from layers_lib._core.dtypes import float_dtype, wide_dtype
+from layers_lib._core.layout import Layout
+from layers_lib._core.ragged import is_ragged
+from layers_lib._core.shapes import Shape, shape_of, with_checked_shape
+from layers_lib._core.tensors import as_tensor, leading
 from layers_lib.normalization._groups import standardize_groups
-
-Shape = Sequence[int | None]
 
 
 class _OverPositions(keras.layers.Layer):
@@ -18,10 +20,10 @@ class _OverPositions(keras.layers.Layer):
 
     def __init__(self, axis: int, epsilon: float, center: bool, scale: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.axis = _arguments.whole_number("axis", axis)
-        self.epsilon = _arguments.real_number("epsilon", epsilon, minimum=0)
-        self.center = _arguments.boolean("center", center)
-        self.scale = _arguments.boolean("scale", scale)
+        self.axis = whole_number("axis", axis)
+        self.epsilon = real_number("epsilon", epsilon, minimum=0)
+        self.center = boolean("center", center)
+        self.scale = boolean("scale", scale)
         self.supports_masking = True
         # Rounding to 16 bits first would lose the spread around a large mean, or overflow.
         self.autocast = False
@@ -42,28 +44,26 @@ class _OverPositions(keras.layers.Layer):
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
         layout, channels = Layout(self.axis), self.input_spec.axes[self.axis]
-        if _ragged.is_ragged(inputs) and self.axis not in (-1, inputs.shape.rank - 1):
-            _ragged.refuse(inputs, "Unless `axis` is the last, `inputs`")
-        x, mask, restore = _ragged.as_dense(inputs, mask, depth=channels)
-        x = _tensors.as_tensor(x)
-        shape = [] if x.shape.rank is None else x.shape.as_list()
+        if is_ragged(inputs) and self.axis not in (-1, len(inputs.shape) - 1):
+            ragged.refuse(inputs, "Unless `axis` is the last, `inputs`")
+        x, mask, restore = ragged.as_dense(inputs, mask, depth=channels)
+        x = as_tensor(x)
+        shape = list(shape_of(x) or ())
         if -len(shape) <= self.axis < len(shape) and shape[self.axis] is None:
             shape[self.axis] = channels
-            x = tf.ensure_shape(x, shape)
-        grouping = self._grouping(shape)
+            x = with_checked_shape(x, shape)
+        grouping = self._grouping(tuple(shape))
         x = layout.to_last(x)
-        wide = _tensors.wide_dtype(_tensors.float_dtype(x.dtype), self.compute_dtype)
+        wide = wide_dtype(float_dtype(x.dtype), self.compute_dtype)
         gamma, beta = (
-            absent(grouping, wide)
-            if w is None
-            else tf.reshape(_tensors.as_tensor(w, wide), grouping)
-            for w, absent in ((self.gamma, tf.ones), (self.beta, tf.zeros))
+            absent(grouping, wide) if w is None else ops.reshape(as_tensor(w, wide), grouping)
+            for w, absent in ((self.gamma, ops.ones), (self.beta, ops.zeros))
         )
         if mask is not None:
-            mask = _tensors.leading("mask", _tensors.as_tensor(mask, tf.bool), x.shape[:-1])
+            mask = leading("mask", as_tensor(mask, "bool"), shape_of(x)[:-1])
             mask = mask[..., None]
-        y = standardize_groups(tf.cast(x, wide), gamma, beta, self.epsilon, mask)
-        return restore(layout.from_last(tf.cast(y, self.compute_dtype)))
+        y = standardize_groups(ops.cast(x, wide), gamma, beta, self.epsilon, mask)
+        return restore(layout.from_last(ops.cast(y, self.compute_dtype)))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._grouping(input_shape)
@@ -138,7 +138,7 @@ class GroupNorm(_OverPositions):
             raise ValueError(
                 "For a group for each channel, use `InstanceNorm`. Received: groups=-1"
             )
-        self.groups = _arguments.whole_number("groups", groups, minimum=1)
+        self.groups = whole_number("groups", groups, minimum=1)
 
     def _grouping(self, input_shape: Shape) -> tuple[int, int]:
         channels = _channels(input_shape, self.axis, "a batch axis", fewest_axes=2)

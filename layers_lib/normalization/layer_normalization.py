@@ -5,10 +5,15 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from layers_lib import _arguments, _ragged, _tensors
-from layers_lib._symbolic import accepts_keras_tensors
+from layers_lib._core import ragged
+from layers_lib._core.arguments import boolean, real_number, whole_number
+from layers_lib._core.dtypes import float_dtype, wide_dtype
+from layers_lib._core.ragged import is_ragged
+from layers_lib._core.shapes import Shape, can_be_equal, shape_of, with_checked_shape
+from layers_lib._core.symbolic import accepts_keras_tensors
+from layers_lib._core.tensors import as_tensor, leading
 from layers_lib.normalization._standardize import standardize
 
 Axis = int | Sequence[int]
@@ -58,7 +63,7 @@ def layer_norm(
         Ba, Kiros and Hinton, 2016, "Layer Normalization", arXiv:1607.06450.
     """
     axis = _checked_axis(axis)
-    epsilon = _arguments.real_number("epsilon", epsilon, minimum=0)
+    epsilon = real_number("epsilon", epsilon, minimum=0)
     return _normalize(x, gamma, beta, axis, epsilon)
 
 
@@ -114,9 +119,9 @@ class LayerNorm(keras.layers.Layer):
     ) -> None:
         super().__init__(**kwargs)
         self.axis = _checked_axis(axis)
-        self.epsilon = _arguments.real_number("epsilon", epsilon, minimum=0)
-        self.center = _arguments.boolean("center", center)
-        self.scale = _arguments.boolean("scale", scale)
+        self.epsilon = real_number("epsilon", epsilon, minimum=0)
+        self.center = boolean("center", center)
+        self.scale = boolean("scale", scale)
         self.supports_masking = True
         # Rounding to 16 bits first would lose the spread around a large mean, or overflow.
         self.autocast = False
@@ -137,7 +142,7 @@ class LayerNorm(keras.layers.Layer):
         return self.add_weight(name=name, shape=shape, initializer=initializer, autocast=False)
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
-        dtype = tf.as_dtype(self.compute_dtype)
+        dtype = self.compute_dtype
         return _normalize(inputs, self.gamma, self.beta, self.axis, self.epsilon, dtype, mask)
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
@@ -157,39 +162,40 @@ class LayerNorm(keras.layers.Layer):
 def _normalize(
     x: Any, gamma: Any, beta: Any, axis: Axis, epsilon: float, dtype: Any = None, mask: Any = None
 ) -> Any:
-    x = x if isinstance(x, tf.RaggedTensor) else _tensors.as_tensor(x)
-    dtype = dtype or _tensors.float_dtype(x.dtype)
-    if x.shape.rank is None:
+    x = x if is_ragged(x) else as_tensor(x)
+    dtype = dtype or float_dtype(x.dtype)
+    if (shape := shape_of(x)) is None:
         raise ValueError(
             "`axis` needs inputs of known rank. Give them one with `tf.ensure_shape`; the sizes "
             f"may stay unknown. Received: axis={axis!r}, inputs of unknown rank"
         )
-    wide = _tensors.wide_dtype(_tensors.float_dtype(x.dtype), dtype)
-    gamma, beta = (None if w is None else _tensors.as_tensor(w, wide) for w in (gamma, beta))
-    axes = _checked_axes(axis, x.shape, gamma, beta)
+    wide = wide_dtype(float_dtype(x.dtype), dtype)
+    gamma, beta = (None if w is None else as_tensor(w, wide) for w in (gamma, beta))
+    axes = _checked_axes(axis, shape, gamma, beta)
     weight = beta if gamma is None else gamma
     sizes = {} if weight is None else dict(zip(axes, weight.shape, strict=True))
-    if mask is not None and 1 in axes and not _ragged.is_ragged(x):
-        _refuse_channels_first_mask(x.shape, _tensors.as_tensor(mask).shape)
-    x, mask, restore = _ragged.as_dense(x, mask, axes=axes, depth=sizes.get(x.shape.rank - 1))
+    if mask is not None and 1 in axes and not is_ragged(x):
+        _refuse_channels_first_mask(shape, shape_of(as_tensor(mask)))
+    x, mask, restore = ragged.as_dense(x, mask, axes=axes, depth=sizes.get(len(shape) - 1))
     for weight in (gamma, beta):
-        if weight is not None and not all(x.shape[one] for one in axes):
+        if weight is not None and not all(shape_of(x)[one] for one in axes):
             # Or an axis of unknown size that turned out to be 1 would broadcast.
             sizes = dict(zip(axes, weight.shape, strict=True))
-            x = tf.ensure_shape(x, [sizes.get(one) for one in range(x.shape.rank)])
+            x = with_checked_shape(x, [sizes.get(one) for one in range(x.ndim)])
     if mask is not None:
-        mask = _tensors.as_tensor(mask, tf.bool)
+        mask = as_tensor(mask, "bool")
         # A mask that is constant along `axes` keeps or drops whole groups: no statistic changes.
-        spread = _tensors.leading("mask", mask, x.shape)
-        mask = spread if axes[0] < mask.shape.rank else None
-    return restore(tf.cast(standardize(x, wide, gamma, beta, axes, epsilon, mask), dtype))
+        spread = leading("mask", mask, shape_of(x))
+        mask = spread if axes[0] < mask.ndim else None
+    y = standardize(x, gamma, beta, wide=wide, axes=axes, epsilon=epsilon, mask=mask)
+    return restore(ops.cast(y, dtype))
 
 
-def _refuse_channels_first_mask(shape: tf.TensorShape, mask: tf.TensorShape) -> None:
+def _refuse_channels_first_mask(shape: Shape, mask: Shape) -> None:
     """Refuses a mask of all axes but the channels on axis 1, which would be read as theirs."""
-    if mask.rank != shape.rank - 1 or mask.rank < 2 or 1 in mask[1:] or shape[1] is None:
+    if len(mask or ()) != len(shape) - 1 or len(mask) < 2 or 1 in mask[1:] or shape[1] is None:
         return
-    if not (mask[1:].is_compatible_with(shape[2:]) and _is_meant_first(shape, mask)):
+    if not (can_be_equal(mask[1:], shape[2:]) and _is_meant_first(shape, mask)):
         return
     raise ValueError(
         "`mask` must match the leading axes of the inputs, and this one looks channels first. If "
@@ -199,19 +205,19 @@ def _refuse_channels_first_mask(shape: tf.TensorShape, mask: tf.TensorShape) -> 
     )
 
 
-def _is_meant_first(shape: tf.TensorShape, mask: tf.TensorShape) -> bool:
+def _is_meant_first(shape: Shape, mask: Shape) -> bool:
     """Where the shapes fit both layouts, only Keras's setting can tell."""
-    if not mask[1:].is_compatible_with(shape[1:-1]):
+    if not can_be_equal(mask[1:], shape[1:-1]):
         return True
-    fits_both = shape[1:-1].is_compatible_with(shape[2:])
+    fits_both = can_be_equal(shape[1:-1], shape[2:])
     return bool(fits_both and keras.config.image_data_format() == "channels_first")
 
 
 def _checked_axis(axis: Any) -> Axis:
     several = isinstance(axis, list | tuple | range) or np.ndim(axis) > 0
     if not several:
-        return _arguments.whole_number("axis", axis)
-    axes = tuple(_arguments.whole_number("axis", one) for one in axis)
+        return whole_number("axis", axis)
+    axes = tuple(whole_number("axis", one) for one in axis)
     if not axes or len(set(axes)) < len(axes):
         raise ValueError(
             f"`axis` must name at least one axis, and none twice. Received: axis={axis!r}"
@@ -238,7 +244,7 @@ def _checked_axes(
     axes = _resolved_axes(axis, shape)
     expected = tuple(shape[one] for one in axes)
     for name, weight in (("gamma", gamma), ("beta", beta)):
-        if weight is not None and not tf.TensorShape(expected).is_compatible_with(weight.shape):
+        if weight is not None and not can_be_equal(expected, shape_of(weight)):
             raise ValueError(
                 f"`{name}` must have the shape of the normalized axes, {expected}. Received: "
                 f"{name} of shape {tuple(weight.shape)}, axis={axis!r}, "

@@ -1,18 +1,32 @@
 """Weight normalization."""
 
 import functools
+import math
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from layers_lib import _arguments, _private, _ragged
-from layers_lib._kernels import finding
-from layers_lib._kernels.finding import Kernel
-from layers_lib._kernels.wrapper import KernelWrapper
-from layers_lib._private.loops import Loop, loops_over_one_batch
-from layers_lib._wrapping import mask_of, with_mask
-from layers_lib.normalization._data_init import all_steps, outside_the_loop, pooled_moments
+from layers_lib._backends import backend
+from layers_lib._backends.private_keras.attachments import get_mask
+from layers_lib._backends.private_keras.calls import (
+    autocast_to,
+    in_stateless_call,
+    in_symbolic_scope,
+)
+from layers_lib._backends.private_keras.loops import Loop, loops_over_one_batch
+from layers_lib._core import ragged
+from layers_lib._core.arguments import boolean, real_number
+from layers_lib._core.kernel_wrapper import KernelWrapper
+from layers_lib._core.kernels import CONVOLUTIONAL_RNNS, Kernel, directions_of
+from layers_lib._core.masks import mask_of, with_mask
+from layers_lib._core.tensors import as_tensor, largest
+from layers_lib.normalization._data_init import (
+    all_steps,
+    only_if_set,
+    outside_the_loop,
+    pooled_moments,
+)
 
 _LEAST_RELATIVE_DEVIATION = 1e-4
 
@@ -67,6 +81,8 @@ class WeightNorm(KernelWrapper):
         ValueError: If `layer` is quantized to integers or has LoRA. Do either after `fold`.
         ValueError: If `init_scale` is not a positive number, or `data_init` is not a boolean.
         ValueError: If `data_init` meets a convolutional recurrent layer.
+        ValueError: If `data_init` is due in `stateless_call` or, on JAX, in `fit`, which drop
+            changes to trainable weights. First call `model(batch, training=True)`.
         ValueError: If `data_init` is due in a loop that hides the other steps: a recurrent cell, a
             map, a `while_loop` within a layer, or a block inside `TimeDistributed`.
         ValueError: In decoding, if `layer` has no `step`.
@@ -91,12 +107,12 @@ class WeightNorm(KernelWrapper):
         self, layer: Any, *, data_init: bool = True, init_scale: float = 1.0, **kwargs: Any
     ) -> None:
         super().__init__(layer, **kwargs)
-        self.data_init = _arguments.boolean("data_init", data_init)
-        self.init_scale = _arguments.real_number("init_scale", init_scale)
+        self.data_init = boolean("data_init", data_init)
+        self.init_scale = real_number("init_scale", init_scale)
         if self.init_scale <= 0:
             raise ValueError(f"`init_scale` must be positive. Received: init_scale={init_scale!r}")
-        parts = finding.directions_of(layer).values()
-        if self.data_init and any(isinstance(p, finding.CONVOLUTIONAL_RNNS) for p in parts):
+        parts = directions_of(layer).values()
+        if self.data_init and any(isinstance(p, CONVOLUTIONAL_RNNS) for p in parts):
             raise ValueError(
                 "A convolutional recurrent layer cannot be initialized from data. Pass "
                 f"`data_init=False`. Received: data_init={data_init!r}, around {layer!r}"
@@ -107,7 +123,7 @@ class WeightNorm(KernelWrapper):
         for kernel in self._kernels():
             gain = self.add_weight(
                 name=_gain_name(kernel),
-                shape=(tf.TensorShape(kernel.unit_shape).num_elements(),),
+                shape=(math.prod(kernel.unit_shape),),
                 initializer=functools.partial(self._initial_gain, kernel),
                 autocast=False,
             )
@@ -118,48 +134,60 @@ class WeightNorm(KernelWrapper):
             )
 
     def _initial_gain(self, kernel: Kernel, shape: Any, dtype: Any) -> Any:
-        return tf.cast(tf.reshape(_norms(kernel, self._read(kernel)), shape), dtype)
+        return ops.cast(ops.reshape(_norms(kernel, self._read(kernel)), shape), dtype)
 
     def rewritten(self, kernel: Kernel, value: Any, training: bool) -> Any:
-        gain = tf.cast(getattr(self, _gain_name(kernel)), value.dtype)
-        return value * (tf.reshape(gain, kernel.unit_shape) / _norms(kernel, value))
+        gain = ops.cast(getattr(self, _gain_name(kernel)), value.dtype)
+        return value * (ops.reshape(gain, kernel.unit_shape) / _norms(kernel, value))
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False, **kwargs: Any) -> Any:
+        mask = mask_of(inputs, mask)
         if training and self.data_init and self.trainable and self.layer.trainable:
-            if loops := loops_over_one_batch():
-                self._initialize_within(loops)
+            if in_stateless_call() and not in_symbolic_scope():
+                inputs = self._initialized_before(inputs)
+            elif loops := loops_over_one_batch(backend.loops.MAPS, backend.loops.WHILE_LOOP):
+                inputs = self._initialize_within(loops, inputs)
             else:
-                self._initialize_once(inputs, mask_of(inputs, mask))
+                self._initialize_once(inputs, mask)
         return super().call(inputs, mask, training, **kwargs)
 
-    def _initialize_within(self, loops: list[Loop]) -> None:
-        """The first step's outputs depend on the statistics of all the steps."""
+    def _initialized_before(self, inputs: Any) -> Any:
+        message = (
+            f"{self.name!r} cannot be initialized from data in `stateless_call`, or in `fit` on "
+            "JAX, since they drop changes to trainable weights. First call "
+            "`model(batch, training=True)`, or pass `data_init=False`. Received: data_init=True"
+        )
+        return only_if_set(self.initialized, inputs, message)
+
+    def _initialize_within(self, loops: list[Loop], inputs: Any) -> Any:
+        """The first step's outputs depend on the statistics of all the steps. Returns `inputs`."""
         called = [self, *(loop.owner for loop in loops)]
         hiding = [loop for loop, own in zip(loops, called, strict=False) if loop.layer is not own]
         if not hiding:
             outermost = loops[-1]
             with outside_the_loop(outermost.inputs):
                 self._initialize_once(*all_steps(outermost.inputs, outermost.mask, len(loops)))
-        elif not _private.in_symbolic_scope() and not self._is_initialized():
-            raise ValueError(
+        elif not in_symbolic_scope():
+            message = (
                 f"{self.name!r} cannot be initialized from data inside `{hiding[0].name}`, where "
                 "it sees one step of the batch at a time. Give it a `TimeDistributed` of its own, "
                 "or first call it outside the loop with `training=True`, on all the steps as one "
                 "batch, or pass `data_init=False`. Received: data_init=True"
             )
-
-    def _is_initialized(self) -> bool:
-        with tf.init_scope():
-            return bool(_private.backing_variable(self.initialized).numpy())
+            return only_if_set(self.initialized, inputs, message)
+        return inputs
 
     def _initialize_once(self, inputs: Any, mask: Any) -> None:
-        """Selects and does not branch: an assignment inside `tf.cond` could not be recomputed."""
-        _ragged.refuse(inputs)
-        flag = tf.convert_to_tensor(self.initialized)
-        due = wanted = tf.equal(flag, 0)
+        """Selects and does not branch: an assignment in a traced branch could not be recomputed."""
+        ragged.refuse(inputs)
+        flag = as_tensor(self.initialized)
+        known = backend.tensors.known_value(flag)
+        if known:  # On PyTorch, an assignment would spoil the gradient of an earlier call.
+            return
+        due = ops.equal(flag, 0)
+        wanted = due if known is None else True
         kernels, values = self._kernels(), self._values(False)
-        x, found = tf.cast(inputs, self.compute_dtype), []
-        x = tf.nest.map_structure(tf.stop_gradient, x, expand_composites=True)
+        x, found = ops.cast(inputs, self.compute_dtype), []
         for index, kernel in enumerate(kernels):
             if kernel.meets_bias:
                 direction = self._read(kernel)
@@ -168,42 +196,42 @@ class WeightNorm(KernelWrapper):
                     direction / _norms(kernel, direction),
                     *values[index + 1 :],
                 ]
-                fixed = list(map(tf.stop_gradient, unit))
+                fixed = list(map(ops.stop_gradient, unit))
                 outputs = functools.partial(self._products, fixed, index, x, mask)
-                like = tf.zeros(getattr(self, _gain_name(kernel)).shape, direction.dtype)
+                like = ops.zeros(getattr(self, _gain_name(kernel)).shape, direction.dtype)
                 count, mean, variance = pooled_moments(wanted, outputs, like)
-                due &= tf.reduce_all((count > 0) & tf.math.is_finite(mean + variance))
-                found.append((kernel, mean, tf.sqrt(variance)))
+                due = due & ops.all((count > 0) & ops.isfinite(mean + variance))
+                found.append((kernel, mean, ops.sqrt(variance)))
         for kernel, mean, deviation in found:
             self._standardize(kernel, mean, deviation, due)
-        self.initialized.assign(tf.where(due, tf.ones_like(flag), flag))
+        self.initialized.assign(ops.where(due, ops.ones_like(flag), flag))
 
     def _products(self, values: list[Any], index: int, x: Any, mask: Any) -> tuple[Any, Any]:
         """Returns what one kernel makes of `x`, before bias and activation, and its mask."""
-        x = tf.sparse.to_dense(x) if isinstance(x, tf.SparseTensor) else x
-        if values[index].shape.rank == 2:
-            return tf.tensordot(tf.cast(x, values[index].dtype), values[index], 1), mask
+        x = ops.stop_gradient(ops.convert_to_tensor(x, sparse=False))
+        if values[index].ndim == 2:
+            return ops.tensordot(ops.cast(x, values[index].dtype), values[index], 1), mask
         layer = self._stand_in(values)
         bare = {"activation": keras.activations.linear, "activity_regularizer": None}
         vars(layer).update(bare, bias=None, use_bias=False)
-        masks_examples = mask is not None and mask.shape.rank == 1
+        masks_examples = mask is not None and mask.ndim == 1
         y = layer(x if masks_examples else with_mask(x, mask))
-        mask = mask if masks_examples else _private.get_mask(y)
+        mask = mask if masks_examples else get_mask(y)
         if getattr(layer, "data_format", None) == "channels_first":
-            y = keras.ops.moveaxis(y, 1, -1)
+            y = ops.moveaxis(y, 1, -1)
         return y, mask
 
     def _standardize(self, kernel: Kernel, mean: Any, deviation: Any, due: Any) -> None:
         gain, bias = getattr(self, _gain_name(kernel)), getattr(kernel.owner, "bias", None)
-        varies = deviation > _LEAST_RELATIVE_DEVIATION * tf.abs(mean)
-        scale = tf.where(varies, self.init_scale / deviation, tf.cast(gain, mean.dtype))
+        varies = deviation > _LEAST_RELATIVE_DEVIATION * ops.abs(mean)
+        scale = ops.where(varies, self.init_scale / deviation, ops.cast(gain, mean.dtype))
         _assign_if(due, gain, scale)
         if bias is not None:
-            with _private.autocast_to(None):
+            with autocast_to(None):
                 shift = scale * mean
                 if len(bias.shape) == 2:  # A GRU's second row goes with its recurrent kernel.
-                    shift = tf.stack([shift, tf.zeros_like(shift)])
-                _assign_if(due, bias, tf.cast(bias, mean.dtype) - shift)
+                    shift = ops.stack([shift, ops.zeros_like(shift)])
+                _assign_if(due, bias, ops.cast(bias, mean.dtype) - shift)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"data_init": self.data_init, "init_scale": self.init_scale}
@@ -215,16 +243,16 @@ def _gain_name(kernel: Kernel) -> str:
 
 def _norms(kernel: Kernel, value: Any) -> Any:
     """Scales by the largest entry first, so that the squares neither overflow nor vanish."""
-    axes = [axis for axis in range(-value.shape.rank, 0) if axis not in kernel.unit_axes]
-    largest = tf.stop_gradient(tf.reduce_max(tf.abs(value), axes, keepdims=True))
-    is_zero, one = largest == 0, tf.ones_like(largest)
-    largest = tf.where(is_zero, one, largest)
-    squares = tf.reduce_sum(tf.square(value / largest), axes, keepdims=True)
-    return largest * tf.sqrt(tf.where(is_zero, one, squares))
+    axes = [axis for axis in range(-value.ndim, 0) if axis not in kernel.unit_axes]
+    top = ops.stop_gradient(largest(ops.abs(value), axes, keepdims=True))
+    is_zero, one = top == 0, ops.ones_like(top)
+    top = ops.where(is_zero, one, top)
+    squares = ops.sum(ops.square(value / top), axes, keepdims=True)
+    return top * ops.sqrt(ops.where(is_zero, one, squares))
 
 
 def _assign_if(due: Any, variable: Any, value: Any) -> None:
-    old = tf.convert_to_tensor(variable)
+    old = as_tensor(variable)
     # A stateless call reads this very tensor back, so it must carry the variable's gradient.
-    new = tf.stop_gradient(tf.cast(value, old.dtype)) + (old - tf.stop_gradient(old))
-    variable.assign(tf.where(due, new, old))
+    new = ops.stop_gradient(ops.cast(value, old.dtype)) + (old - ops.stop_gradient(old))
+    variable.assign(ops.where(due, new, old))

@@ -51,7 +51,7 @@ def test_randomness_tells_last_bits_from_noise(target, saying):
 
 @pytest.mark.slow
 def test_a_seed_that_is_cut_to_32_bits_is_caught(judge, monkeypatch):
-    monkeypatch.setattr("layers_lib._random._narrowed", lambda pair: pair)
+    monkeypatch.setattr("layers_lib._core.seeds._narrowed", lambda pair, library: pair)
     monkeypatch.setattr("layers_conform.checks.randomness._DRAWS", 8)  # To save time.
     for spec in ("sample_categorical", "Dropout"):
         assert "Under XLA: The seeds 5 and 4294967301" in judge(spec, "randomness").message

@@ -3,13 +3,13 @@
 import pytest
 import tensorflow as tf
 
-from layers_lib import _private
-from layers_lib._private import forward_mode
+from layers_lib._backends.tensorflow import private
+from layers_lib._backends.tensorflow.private import forward_mode
 
 
 def raising(error):
     def target(x):
-        if _private.has_tangent([x]):
+        if private.has_tangent([x]):
             raise error
         return tf.nn.softplus(x)
 
@@ -21,7 +21,7 @@ def through_a_loop(x):
 
 
 def detached_in_a_graph(x):
-    is_detached = _private.has_tangent([x]) and not tf.executing_eagerly()
+    is_detached = private.has_tangent([x]) and not tf.executing_eagerly()
     return tf.nn.softplus(tf.stop_gradient(x) if is_detached else x)
 
 

@@ -10,7 +10,7 @@ from wrong_layers import MISTAKES
 
 from layers_conform import conformance_test
 from layers_conform.checks import CHECKS
-from layers_lib import _gradients, _private
+from layers_lib._backends.tensorflow import derived, private
 
 # Those that need a compiler have their mistakes in test_devices.py, and `strides` in kernels/.
 IN_A_PROFILE = [n for n, check in CHECKS.items() if not check.by_name_only and n != "strides"]
@@ -66,25 +66,29 @@ def test_check_catches_what_comparing_values_misses(judge, check):
 @pytest.mark.parametrize(
     ("part", "fault", "saying"),
     [
-        ("_private.set_logits", lambda tensor, logits: None, "with logits"),
-        ("_private.erase_from_tapes", lambda serials: None, "activations are still held"),
-        ("memory._recording.after", lambda _, xs: [*map(tf.identity, xs)], "Under XLA: It needs"),
+        ("recomputation.structures.set_logits", lambda tensor, logits: None, "with logits"),
+        ("private.erase_from_tapes", lambda serials: None, "activations are still held"),
+        (
+            "recomputation.recording.after",
+            lambda _, xs: [*map(tf.identity, xs)],
+            "Under XLA: It needs",
+        ),
     ],
 )
 def test_faults_that_hide_behind_right_values_are_caught(judge, monkeypatch, part, fault, saying):
-    monkeypatch.setattr(f"layers_lib.{part}", fault)
+    monkeypatch.setattr(f"layers_lib._backends.tensorflow.{part}", fault)
     only_eager = {"in eager mode": lambda step: step}  # To save time.
     monkeypatch.setattr("layers_conform.frameworks.tensorflow.checks.laws._COMPILERS", only_eager)
     assert saying in judge("recompute_grad", "laws").message
 
 
 def test_a_gradient_that_is_wrong_only_in_forward_mode_is_caught(judge, monkeypatch):
-    right = _gradients._first_order
+    right = derived._first_order
 
     def wrong(plain, d_output, *inputs):
-        return right(plain, None if _private.has_tangent([d_output]) else d_output, *inputs)
+        return right(plain, None if private.has_tangent([d_output]) else d_output, *inputs)
 
-    monkeypatch.setattr(_gradients, "_first_order", wrong)
+    monkeypatch.setattr(derived, "_first_order", wrong)
     assert "In forward mode" in judge("layer_norm", "second_order").message
 
 

@@ -6,14 +6,14 @@ import tensorflow as tf
 
 import layers_lib as ll
 from layers_conform import conformance_test
-from layers_lib import _blockwise
+from layers_lib._backends.tensorflow import blockwise
 
-IS_CPU_HOST = _blockwise.is_cpu_host
+IS_CPU_HOST = blockwise.is_cpu_host
 
 
 @pytest.fixture(autouse=True)
 def _as_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr(_blockwise, "is_cpu_host", lambda: False)
+    monkeypatch.setattr(blockwise, "is_cpu_host", lambda: False)
 
 
 test_routes = pytest.mark.slow(

@@ -11,7 +11,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import layers_lib as ll
-from layers_lib import _blockwise, _private
+from layers_lib._backends.tensorflow import blockwise, private
 
 DEPTH = 500  # Which is also 50 components of 3 channels.
 BLOCK = 1040  # Rows in a block of layer norm; the loss has 512.
@@ -49,7 +49,7 @@ def two_orders(function, x):
 
 def by_autodiff(function, x):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_private, "is_recorded", lambda _: False)
+        patch.setattr(private, "is_recorded", lambda _: False)
         return two_orders(function, x)
 
 
@@ -77,12 +77,12 @@ def test_the_private_api_that_chooses_a_path():
     x, other = tf.ones(2), tf.ones(2)
     with tf.GradientTape() as tape, tf.autodiff.ForwardAccumulator(other, other):
         tape.watch(x)
-        with _private.stop_recording():
+        with private.stop_recording():
             hidden = 2 * x
-        assert [_private.is_recorded([t]) for t in (2 * x, hidden, other)] == [True, False, False]
-        assert [_private.has_tangent([t]) for t in (x, 2 * other)] == [False, True]
+        assert [private.is_recorded([t]) for t in (2 * x, hidden, other)] == [True, False, False]
+        assert [private.has_tangent([t]) for t in (x, 2 * other)] == [False, True]
     for jit_compile in (False, True):
-        probe = tf.function(lambda: _private.in_xla_context(), jit_compile=jit_compile)
+        probe = tf.function(lambda: private.in_xla_context(), jit_compile=jit_compile)
         assert bool(probe()) is jit_compile
 
 
@@ -92,7 +92,7 @@ def test_blocks_and_remainder_are_joined_in_order_and_summed():
 
     @tf.function(input_signature=[tf.TensorSpec([None, 2])])
     def run(x):
-        return _blockwise.run(function, [x], [tf.constant(3.0)], block_elements=32)
+        return blockwise.run(function, [x], [tf.constant(3.0)], block_elements=32)
 
     for count in [0, 1, 15, 16, 17, 48, 53]:
         x = np.arange(2 * count, dtype=np.float32).reshape(count, 2)

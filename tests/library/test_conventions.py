@@ -1,5 +1,6 @@
 """What holds for every public name. The cases come from the specs, so a new layer is covered."""
 
+import importlib.util
 import inspect
 import os
 import subprocess
@@ -17,7 +18,7 @@ from layers_conform.cases.reference import evaluate
 from layers_conform.cases.search import Search
 from layers_conform.frameworks.keras.subject import KerasSubject
 from layers_conform.frameworks.tensorflow.framework import TensorFlow
-from layers_conform.reading.catalogue import load_specs
+from layers_conform.reading.catalogue import find_definitions, load_specs
 from layers_conform.targets import own_target, resolve
 
 SPECS = load_specs()
@@ -129,15 +130,26 @@ def test_saved_models_load_in_a_new_process(tmp_path):
         np.testing.assert_allclose(found, outputs, rtol=1e-3, atol=1e-3, err_msg=name)
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_another_backend_is_refused_in_one_sentence(backend):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "message"),
+    [
+        ("torch", "Keras's backend, torch, is not installed. Run `pip install torch`"),
+        ("numpy", "layers_lib runs on Keras's backends tensorflow, jax, torch."),
+    ],
+)
+def test_a_backend_that_cannot_be_used_is_named(backend, message, require):
+    require(backend != "numpy" or importlib.util.find_spec("jax"), "make frameworks")
     run = subprocess.run(
-        [sys.executable, "-c", "import layers_lib"],
+        [sys.executable, "-c", "import sys; sys.modules['torch'] = None; import layers_lib"],
         env={**os.environ, "KERAS_BACKEND": backend},
         capture_output=True,
         text=True,
     )
-    assert run.stderr.splitlines()[-1] == (
-        f"ImportError: layers_lib needs Keras's TensorFlow backend, but {backend!r} is selected: "
-        "set KERAS_BACKEND=tensorflow before importing Keras."
-    )
+    assert run.stderr.splitlines()[-1].startswith(f"ImportError: {message}")
+
+
+def test_each_name_is_at_the_path_of_its_spec():
+    for name, definition in find_definitions().items():
+        ours = getattr(ll, name, None) or getattr(ll.research, name)
+        assert ours.__module__ == definition.__module__.replace("layers_specs", "layers_lib")

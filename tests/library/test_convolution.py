@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 import layers_lib as ll
-from layers_lib._private import get_mask
-from layers_lib.convolution import _ops
+from layers_lib._backends.private_keras.attachments import get_mask
+from layers_lib._backends.tensorflow import convolution
 
 ONES = {"kernel_initializer": "ones", "use_bias": False}
 
@@ -269,7 +269,7 @@ def test_they_train_in_every_kind_of_model(make):
     [((7, 9, 4), {"padding": "causal", "dilation_rate": 2}), ((11, 5, 6, 4), {"groups": 2})],
 )
 def test_a_batch_that_xla_takes_in_pieces_trains_as_a_whole(monkeypatch, shape, options):
-    monkeypatch.setattr(_ops, "_PIECE_ELEMENTS", 64)
+    monkeypatch.setattr(convolution, "_PIECE_ELEMENTS", 64)
     conv, x = ll.Conv(4, 3, **options), tf.constant(normal(*shape))
     conv.build(shape)
 

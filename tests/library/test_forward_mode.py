@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import layers_lib as ll
-from layers_lib._gradients import with_derived_gradient
-from layers_lib._private import forward_mode
+from layers_lib._backends.tensorflow.derived import with_derived_gradient
+from layers_lib._backends.tensorflow.private import forward_mode
 
 X, *WAYS = np.random.default_rng(0).normal(size=(3, 2, 3, 4))
 RUNS = {

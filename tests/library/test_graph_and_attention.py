@@ -5,7 +5,8 @@ import tensorflow as tf
 from keras import layers
 
 import layers_lib as ll
-from layers_lib._private import determinism, get_mask
+from layers_lib._backends.private_keras.attachments import get_mask
+from layers_lib._backends.tensorflow.private import determinism
 
 
 def normal(*shape, seed=0):

@@ -9,7 +9,6 @@ import pytest
 from keras import layers
 
 import layers_lib as ll
-from layers_lib import _private
 
 
 @pytest.fixture
@@ -193,7 +192,7 @@ def test_saving_is_refused_where_loading_would_untie(reloaded):
 
 def test_file_without_the_way_to_the_embedding_says_how_to_get_its_weights(tmp_path, monkeypatch):
     model, fresh = tied(as_graph), tied(as_graph)
-    monkeypatch.setattr(_private, "model_being_saved", lambda: None)
+    monkeypatch.setattr("layers_lib.losses._tying.model_being_saved", lambda: None)
     model.save(tmp_path / "model.keras")
     with pytest.raises(ValueError, match=r"call `model.load_weights` on this file"):
         keras.saving.load_model(tmp_path / "model.keras")

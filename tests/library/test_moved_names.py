@@ -23,7 +23,7 @@ import layers_lib as ll
 importlib.import_module = found
 del keras.src.models.functional.Functional
 assert ll.Conv(1, 1)(keras.ops.ones((1, 2, 3))).shape == (1, 2, 1)
-ll.memory._model.RecomputedModel(None, None)
+ll.memory.model.RecomputedModel(None, None)
 """
 
 

@@ -1,4 +1,4 @@
-"""What the losses and the head assume of Keras, through `layers_lib._private`."""
+"""What the losses and the head assume of Keras, through its private API."""
 
 import pickle
 
@@ -7,7 +7,9 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from layers_lib import _private
+from layers_lib._backends.private_keras import files as keras_files
+from layers_lib._backends.private_keras import scopes as keras_scopes
+from layers_lib._backends.tensorflow import private
 
 serialize, deserialize = keras.saving.serialize_keras_object, keras.saving.deserialize_keras_object
 
@@ -16,7 +18,7 @@ def test_compiled_loss():
     seen = []
 
     def loss(y_true, y_pred):
-        seen.append(_private.in_compiled_loss())
+        seen.append(keras_scopes.in_compiled_loss())
         return y_pred
 
     model, x = keras.Sequential([layers.Identity()]), tf.ones((1, 1))
@@ -32,7 +34,7 @@ def test_a_layer_without_autocast_reads_weights_by_what_is_around_it():
 
     class Reads(keras.Layer):
         def call(self, x):
-            with _private.callers_autocast() as enclosed:
+            with keras_scopes.callers_autocast() as enclosed:
                 seen.append((enclosed, embedding.embeddings.value.dtype))
             seen.append(embedding.embeddings.value.dtype)
             return x
@@ -48,7 +50,7 @@ def test_what_is_being_saved(tmp_path):
 
     class Looks(layers.Identity):
         def get_config(self):
-            seen.append((_private.model_being_saved(), _private.is_saving_legacy_h5()))
+            seen.append((keras_files.model_being_saved(), keras_files.is_saving_legacy_h5()))
             return super().get_config()
 
     model = keras.Sequential([keras.Input((1,)), Looks()])
@@ -57,26 +59,30 @@ def test_what_is_being_saved(tmp_path):
     model.to_json()
     model.save(tmp_path / "model.h5")
     assert seen[:4] == [(model, False), (model, False), (None, False), (None, True)]
-    assert _private.sublayers(model) == model.layers
+    assert keras_files.sublayers(model) == model.layers
 
 
 def test_shared_ids():
     early, late, neither = (layers.Identity() for _ in range(3))
-    with _private.fresh_sharing_scope():
+    with keras_files.fresh_sharing_scope():
         configs = [serialize(early)]
-        _private.give_shared_id(early)
-        _private.give_shared_id(late)
+        keras_files.give_shared_id(early)
+        keras_files.give_shared_id(late)
         configs += serialize([late, neither])
-        assert [id(x) in _private.shared_ids(configs) for x in (early, late, neither)] == [1, 1, 0]
+        assert [id(x) in keras_files.shared_ids(configs) for x in (early, late, neither)] == [
+            1,
+            1,
+            0,
+        ]
         deserialize(configs[0])
-        assert [_private.is_deserialized(each) for each in configs] == [True, False, False]
-    assert _private.shared_ids(serialize(late)) == set()
+        assert [keras_files.is_deserialized(each) for each in configs] == [True, False, False]
+    assert keras_files.shared_ids(serialize(late)) == set()
 
 
 def test_results_on_layers_are_kept():
     layer, unused = (layers.ActivityRegularization(l1=1) for _ in range(2))
     layer.kept = own = layer(np.ones((1, 1)))
-    with _private.own_results_kept():
+    with private.own_results_kept():
         layer.kept = layer(unused(np.full((1, 1), 5.0)))
     assert (layer.losses, unused.losses) == ([1], [])
     assert layer.kept is own

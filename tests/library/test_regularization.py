@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import layers_lib as ll
-from layers_lib._private import get_mask, set_mask
+from layers_lib._backends.private_keras.attachments import get_mask, set_mask
 
 
 def shaken_weights(layer, branches, batch, jit_compile=False):

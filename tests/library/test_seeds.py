@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import layers_lib as ll
-from layers_lib import _random
+from layers_lib._core.seeds import seed_pair
 
 POINTS = np.random.default_rng(0).normal(size=(2, 8, 4)).astype("float32")
 SAMPLERS = {
@@ -36,15 +36,15 @@ def test_each_bit_of_either_word_changes_the_samples_under_xla(name):
 def test_each_form_of_a_seed_gives_the_same_pair():
     for seed in WIDE:
         forms = seed, [seed, 0], tf.constant(seed, tf.int64), keras.random.SeedGenerator(seed)
-        assert len({_random.stateless_seed(form).numpy().tobytes() for form in forms}) == 1
-    in_python = compiled(lambda: [_random.stateless_seed(seed) for seed in WIDE])()
-    np.testing.assert_array_equal(in_python, [_random.stateless_seed(seed) for seed in WIDE])
+        assert len({np.asarray(seed_pair(form)).tobytes() for form in forms}) == 1
+    in_python = compiled(lambda: [seed_pair(seed) for seed in WIDE])()
+    np.testing.assert_array_equal(in_python, [seed_pair(seed) for seed in WIDE])
     assert all_differ(in_python)
 
 
 @pytest.mark.parametrize("pair", [[0, 0], [7, 3], [-5, 1], [2**31 - 1, -(2**31)]])
 def test_a_seed_that_fits_32_bits_is_used_as_it_is(pair):
-    for convert in (_random.stateless_seed, tf.function(_random.stateless_seed, autograph=False)):
+    for convert in (seed_pair, tf.function(seed_pair, autograph=False)):
         np.testing.assert_array_equal(convert(tf.constant(pair, tf.int64)), pair)
 
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 import layers_lib as ll
-from layers_lib._private import get_mask
+from layers_lib._backends.private_keras.attachments import get_mask
 
 
 def test_a_shift_never_moves_padding_into_a_real_position():

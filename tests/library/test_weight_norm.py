@@ -155,7 +155,8 @@ def test_a_stateless_first_step_has_them_too():
     values = [tf.constant(weight.numpy()) for weight in layer.trainable_weights]
     with tf.GradientTape() as tape:
         tape.watch(values)
-        y, _ = layer.stateless_call(values, [tf.zeros(())], x, training=True)
+        with keras.StatelessScope(zip(layer.trainable_weights, values, strict=True)):
+            y = layer(x, training=True)
         loss = tf.reduce_sum(tf.sin(y))
     for found, expected in zip(tape.gradient(loss, values), step(layer, x)[2:], strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)

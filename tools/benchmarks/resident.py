@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -17,6 +18,7 @@ _RETURN_FREED_MEMORY = {"TF_ENABLE_ONEDNN_OPTS": "0", "MALLOC_MMAP_THRESHOLD_": 
 # Otherwise PyTorch spends most of a step on page faults. TensorFlow with oneDNN keeps its own pool.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 _READINGS = 3
+_SETTLING_SECONDS = 0.2  # JAX frees the last step's memory on another thread.
 
 
 @contextlib.contextmanager
@@ -35,6 +37,7 @@ def peak_mib(step: Callable[[], Any]) -> float:
 
 
 def _rise(step: Callable[[], Any]) -> float:
+    time.sleep(_SETTLING_SECONDS)
     ctypes.CDLL(None).malloc_trim(0)  # Else the step hides in what the compiler has freed.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = _status_mib("VmRSS")

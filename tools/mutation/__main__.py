@@ -30,33 +30,39 @@ class Family:
     specs: tuple[str, ...]
 
 
+_TENSORFLOW = "_backends/tensorflow"  # The mutants are judged on it.
 FAMILIES = {
     "normalization": Family(
         (
             "normalization/layer_normalization.py",
             "normalization/_standardize.py",
-            "_blockwise.py",
-            "_gradients.py",
+            *(f"{_TENSORFLOW}/{name}.py" for name in ("layer_norm", "blockwise", "derived")),
         ),
         ("layer_norm", "LayerNorm"),
     ),
     "convolution": Family(
-        tuple(
-            f"convolution/_{name}.py"
-            for name in ("block", "conv", "decoding", "ops", "options", "templates", "window")
+        (
+            *(f"convolution/{name}.py" for name in ("block", "conv")),
+            *(f"_core/{name}.py" for name in ("decoding", "options", "templates", "windows")),
+            "normalization/templates.py",
+            f"{_TENSORFLOW}/convolution.py",
         ),
         ("Conv", "ConvBlock"),
     ),
     "shake_shake": Family(
-        ("regularization/_shake_shake.py", "_random.py"), ("ShakeShake", "sample_discretized*")
+        ("regularization/shake_shake.py", "_core/seeds.py"), ("ShakeShake", "sample_discretized*")
     ),
     "logistic": Family(
-        ("losses/logistic/*.py", "losses/_weighting.py"), ("*ogistic*", "BitsPerDim")
+        ("losses/*logistic_*.py", "losses/_weighting.py", f"{_TENSORFLOW}/logistic.py"),
+        ("*ogistic*", "BitsPerDim"),
     ),
     "recomputation": Family(
-        tuple(
-            f"memory/_{name}.py"
-            for name in ("activity", "function", "gradients", "recording", "state", "wrapper")
+        (
+            *(f"memory/{name}.py" for name in ("function", "wrapper")),
+            *(
+                f"{_TENSORFLOW}/recomputation/{name}.py"
+                for name in ("activity", "gradients", "recording", "state")
+            ),
         ),
         ("recompute_grad", "Recompute"),
     ),

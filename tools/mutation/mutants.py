@@ -19,7 +19,7 @@ _LEFT_OUT = ("string.lower", "string.upper")
 
 @dataclasses.dataclass(frozen=True)
 class Mutant:
-    """One change. `identity` survives edits elsewhere in the file."""
+    """One change. `identity` survives edits elsewhere in the file, and a move to another."""
 
     identity: str
     path: Path
@@ -68,7 +68,7 @@ class _Collector(libcst.CSTVisitor):
         before, after = (
             " ".join(self._module.code_for_node(n).split()) for n in (node, replacement)
         )
-        change = f"{self._path.as_posix()} {'.'.join(self._functions)} {before} {after}"
+        change = f"{'.'.join(self._functions)} {before} {after}"
         self._seen[change] += 1
         identity = hashlib.sha256(f"{change} {self._seen[change]}".encode()).hexdigest()[:10]
         line = self.get_metadata(PositionProvider, node).start.line

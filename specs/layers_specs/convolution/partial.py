@@ -121,12 +121,13 @@ class PartialConv(Layer):
     Examples:
         >>> conv = PartialConv(1, 3, padding="valid", kernel_initializer="ones")
         >>> ones, one_hole = np.ones((1, 3, 3, 1)), np.arange(9).reshape(1, 3, 3, 1) != 4
-        >>> np.ravel(conv([ones, ones])), np.ravel(conv([ones, one_hole]))
+        >>> both = lambda x, known: [y[0, 0, 0, 0] for y in conv([x, known])]
+        >>> both(ones, ones), both(ones, one_hole)
         ([9.000, 1.000], [9.000, 1.000])
-        >>> np.ravel(conv([np.nan * ones, 0 * ones]))
+        >>> both(np.nan * ones, 0 * ones)
         [0.000, 0.000]
-        >>> np.unique(np.round(PartialConv(1, 3, kernel_initializer="ones")([ones, ones])[0], 3))
-        [9.000]
+        >>> PartialConv(1, 3, kernel_initializer="ones")([ones, ones])[0][0, 0, :, 0]
+        [9.000, 9.000, 9.000]
 
     References:
         Liu et al., 2018, "Image Inpainting for Irregular Holes Using Partial Convolutions",

@@ -32,6 +32,8 @@ BAD_TARGETS: list[dict[str, Any]] = [
     {"ignore_class": 0.5},
     {"convention": "uniform"},
 ]
+CHUNKED_CASES = {**TARGET_CASES, "chunk_size": choice(512, 3, 2, 1)}
+BAD_CHUNKED_OPTIONS = [*BAD_TARGETS, {"chunk_size": 0}]
 
 
 def nats(labels: Array, logits: Array, options: Any) -> Array:

@@ -35,6 +35,12 @@ def _initialize_in_a_nested_loop(WeightNorm: Any, Residual: Any, kit: Kit) -> No
     layer(np.ones((2, 3, 1)), training=True)
 
 
+def _initialize_statelessly(WeightNorm: Any, kit: Kit) -> None:
+    layer, x = WeightNorm(kit.layers.Dense(1)), kit.tensor([[1.0], [2.0]])
+    layer(x)
+    layer.stateless_call(layer.trainable_variables, layer.non_trainable_variables, x, training=True)
+
+
 def _initialize_from_all_steps(WeightNorm: Any, Conv: Any, kit: Kit) -> None:
     layer = kit.layers.TimeDistributed(WeightNorm(Conv(1, 1)))
     outputs = layer(np.arange(6.0).reshape(2, 3, 1, 1), training=True)
@@ -53,6 +59,7 @@ def _initialize_from_all_steps(WeightNorm: Any, Conv: Any, kit: Kit) -> None:
         "a convolutional recurrent": lambda WeightNorm, kit: WeightNorm(
             kit.layers.ConvLSTM1D(1, 1)
         ),
+        "is due in `stateless_call`": _initialize_statelessly,
         "is due in a loop": [
             _initialize_in_a_nested_loop,
             Situations("a first training call in a loop"),
@@ -110,6 +117,8 @@ class WeightNorm(Decoder):
         ValueError: If `layer` is quantized to integers or has LoRA. Do either after `fold`.
         ValueError: If `init_scale` is not a positive number, or `data_init` is not a boolean.
         ValueError: If `data_init` meets a convolutional recurrent layer.
+        ValueError: If `data_init` is due in `stateless_call` or, on JAX, in `fit`, which drop
+            changes to trainable weights. First call `model(batch, training=True)`.
         ValueError: If `data_init` is due in a loop that hides the other steps: a recurrent cell, a
             map, a `while_loop` within a layer, or a block inside `TimeDistributed`.
         ValueError: In decoding, if `layer` has no `step`.

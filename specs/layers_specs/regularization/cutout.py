@@ -71,7 +71,7 @@ class Cutout(Layer):
         >>> real = np.array([[False, False, True, False, False]])
         >>> Cutout(3)(np.ones((1, 5, 1)), mask=real, training=True)[0, :, 0]
         [1.000, 0.000, 0.000, 0.000, 1.000]
-        >>> np.sum(Cutout(1)(np.ones((2, 4, 4, 3)), training=True), axis=(1, 2))
+        >>> keras.ops.sum(Cutout(1)(np.ones((2, 4, 4, 3)), training=True), axis=(1, 2))
         [[15.000, 15.000, 15.000], [15.000, 15.000, 15.000]]
 
     References:

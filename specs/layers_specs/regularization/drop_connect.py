@@ -66,9 +66,9 @@ class DropConnect(Decoder):
 
     Examples:
         >>> layer = DropConnect(Conv(50, 1, kernel_initializer="ones"), 0.5, seed=0)
-        >>> np.unique(layer(np.ones((1, 1, 1)), training=True))
+        >>> np.unique(keras.ops.convert_to_numpy(layer(np.ones((1, 1, 1)), training=True)))
         [0.000, 2.000]
-        >>> np.unique(layer(np.ones((1, 1, 1))))
+        >>> np.unique(keras.ops.convert_to_numpy(layer(np.ones((1, 1, 1)))))
         [1.000]
 
     References:

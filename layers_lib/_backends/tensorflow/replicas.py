@@ -1,0 +1,83 @@
+"""Sums and means over a batch that replicas share.
+
+Keras and `tf.distribute` add the replicas' gradients. To report a loss, Keras averages the
+replicas' values by their numbers of examples, and a hand-written loop adds them. So here each
+replica gets the gradient of its own examples, but an equal part of the whole batch's value.
+"""
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+from layers_lib._backends.private_keras.calls import in_symbolic_scope
+from layers_lib._backends.private_keras.scopes import in_compiled_loss
+from layers_lib._backends.tensorflow import private
+
+
+class OutOfReachError(ValueError):
+    """The running code is in a graph of its own, from which no other replica can be reached."""
+
+
+def part_of_mean(total: Any, weight: Any) -> Any:
+    """Returns this replica's part of `sum(total) / sum(weight)`, or 0 if there is no weight."""
+    mean = mean_to_add(total, weight)
+    return mean if _count() == 1 else mean / _count()
+
+
+def mean_to_add(total: Any, weight: Any) -> Any:
+    """Returns the whole mean for `add_loss`. Keras divides that by the number of replicas."""
+    if _count() == 1:
+        return tf.math.divide_no_nan(total, weight)
+    whole_total, whole_weight = _added_up(total, weight)
+    mean = tf.math.divide_no_nan(whole_total, whole_weight)
+    # Its slopes in `total` and `weight` are those of the mean.
+    tangent = tf.math.divide_no_nan(total - mean * weight, whole_weight)
+    return _with_value(tangent * _count(), mean)
+
+
+def part_of_sum(total: Any) -> Any:
+    """Returns a replica's own sum, except to Keras, which would misreport it for uneven shares."""
+    if _count() > 1 and in_compiled_loss():
+        with contextlib.suppress(OutOfReachError):
+            return _with_value(total, _added_up(total)[0] / _count())
+    return total
+
+
+def from_each_replica(own: Any) -> Any:
+    """A collective cannot be inside `tf.cond`, so it always runs."""
+    context = tf.distribute.get_replica_context()
+    if context is None or context.num_replicas_in_sync == 1:
+        return own[None]
+    is_mine = tf.range(context.num_replicas_in_sync) == context.replica_id_in_sync_group
+    return sum_over_replicas(tf.where(is_mine[:, None, None], own, 0))
+
+
+def sum_over_replicas(tensor: Any) -> Any:
+    """An all-reduce that leaves each replica the losses that its layers have added so far."""
+    with private.own_results_kept():
+        return tf.distribute.get_replica_context().all_reduce("sum", tensor)
+
+
+def _count() -> int:
+    context = tf.distribute.get_replica_context()
+    return 1 if context is None or in_symbolic_scope() else context.num_replicas_in_sync
+
+
+def _added_up(*scalars: Any) -> list[Any]:
+    own = tf.stop_gradient(tf.stack(scalars))
+    try:
+        whole = sum_over_replicas(own)
+    except RuntimeError as error:
+        if "merge_call" not in str(error):
+            raise
+        raise OutOfReachError(
+            "A mean loss needs the count of real positions on every replica, and TensorFlow cannot "
+            "fetch it from a `tf.function`, a `tf.cond` or a loop that is inside `strategy.run`. "
+            "Compute the loss outside of that, or use `reduction='sum'` and divide it yourself."
+        ) from error
+    return list(tf.unstack(whole, len(scalars)))
+
+
+def _with_value(tensor: Any, value: Any) -> Any:
+    return tf.grad_pass_through(lambda _: tf.identity(value))(tensor)

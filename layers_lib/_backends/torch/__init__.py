@@ -1,0 +1,1 @@
+"""PyTorch. Its replicas are the processes of `DistributedDataParallel`."""

@@ -1,0 +1,56 @@
+"""Means over a batch that the processes of `DistributedDataParallel` share.
+
+It averages their gradients. So each process gets the whole batch's value, and as many times the
+gradient of its own examples as there are processes. Only a step that is to be differentiated waits
+for the others, so one process can evaluate alone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import distributed
+
+from layers_lib._backends.private_keras.calls import in_symbolic_scope
+
+
+def rank() -> int:
+    return int(distributed.get_rank()) if _count() > 1 else 0
+
+
+def _count() -> int:
+    is_on = distributed.is_available() and distributed.is_initialized()
+    return int(distributed.get_world_size()) if is_on else 1
+
+
+def _is_shared(tensor: Any) -> bool:
+    """A `DTensor` stands for the whole batch already."""
+    return _count() > 1 and type(tensor) is torch.Tensor and not in_symbolic_scope()
+
+
+def part_of_mean(plain: Callable[..., Any], total: Any, weight: Any) -> Any:
+    if not (_is_shared(total) and total.requires_grad):
+        return plain(total, weight)
+    whole_total, whole_weight = _added_up(torch.stack([total, weight]))
+    mean = plain(whole_total, whole_weight)
+    # Its slopes in `total` and `weight` are those of the mean.
+    tangent = plain(total - mean * weight, whole_weight) * _count()
+    return mean + (tangent - tangent.detach())
+
+
+mean_to_add = part_of_mean
+
+
+def from_each_replica(own: Any) -> Any:
+    if not _is_shared(own):
+        return own[None]
+    stacked = own.new_zeros(_count(), *own.shape)
+    stacked[rank()] = own
+    return _added_up(stacked)
+
+
+@torch.compiler.disable
+def _added_up(own: Any) -> Any:
+    whole = own.detach().clone()
+    distributed.all_reduce(whole)
+    return whole

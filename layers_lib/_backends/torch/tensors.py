@@ -1,0 +1,42 @@
+"""Reading values in Python, and checks of data."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from layers_lib._backends.private_keras.lookup import Module
+
+SHAPE_ERRORS = (ValueError, RuntimeError)
+
+_functorch = Module("torch._C._functorch")
+
+
+def alias(tensor: Any) -> Any:
+    return tensor.view_as(tensor)
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, torch.nn.Parameter)
+
+
+def is_transformed() -> bool:
+    """Whether the running code is traced by `torch.compile`, or runs under `torch.func`."""
+    return torch.compiler.is_compiling() or _functorch.peek_interpreter_stack() is not None
+
+
+def known_value(x: Any) -> Any:
+    """Returns `x` as a NumPy array, or `None` where it has no one value."""
+    if not isinstance(x, torch.Tensor):
+        return np.asarray(x)
+    return None if x.is_meta or is_transformed() else keras.ops.convert_to_numpy(x)
+
+
+def passed(fine: Any, message: str, details: Callable[[], Sequence[Any]]) -> Any:
+    """Raises `ValueError`."""
+    known = known_value(fine.all())
+    if known is not None and not known:
+        raise ValueError(" ".join([message, *(str(known_value(each)) for each in details())]))
+    return fine

@@ -1,0 +1,35 @@
+"""Sums and means over a batch that replicas share.
+
+These are the versions for one program that sees the whole batch, as under `keras.distribution` on
+JAX. A backend whose replicas each run the model replaces them.
+"""
+
+from typing import Any
+
+from keras import ops
+
+from layers_lib._backends import specialized
+
+
+@specialized("replicas")
+def part_of_mean(total: Any, weight: Any) -> Any:
+    """Returns this replica's loss for `sum(total) / sum(weight)`, or 0 if there is no weight."""
+    return ops.divide_no_nan(total, weight)
+
+
+@specialized("replicas")
+def mean_to_add(total: Any, weight: Any) -> Any:
+    """Like `part_of_mean`, for `add_loss`."""
+    return ops.divide_no_nan(total, weight)
+
+
+@specialized("replicas")
+def part_of_sum(total: Any) -> Any:
+    """Returns this replica's loss for `sum(total)`."""
+    return total
+
+
+@specialized("replicas")
+def from_each_replica(own: Any) -> Any:
+    """Stacks the replicas' matrices, which have no gradient."""
+    return own[None]

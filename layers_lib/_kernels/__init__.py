@@ -1,1 +1,0 @@
-"""Running a layer with other kernels than its own."""

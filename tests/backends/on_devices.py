@@ -1,0 +1,58 @@
+"""Trains one model on as many devices as it is given, and stores what `test_devices` compares."""
+
+import sys
+from pathlib import Path
+
+sys.modules["tensorflow"] = None
+
+import keras  # noqa: E402
+import numpy as np  # noqa: E402
+from keras import layers  # noqa: E402
+
+import layers_lib as ll  # noqa: E402
+
+BATCH = 8
+
+
+def results(rows=slice(None)):
+    """Returns the weights after two steps, and a draw of noise, given some rows of each batch."""
+    keras.utils.set_random_seed(0)
+    tokens, labels = (keras.Input((6,), dtype="int32") for _ in "xy")
+    embedding = layers.Embedding(8, 8, mask_zero=True, name="embedding")
+    x = ll.WeightNorm(ll.Conv(8, 2, padding="causal"))(embedding(tokens))
+    x = ll.RecomputeStack([ll.Residual(ll.FeedForward(8)) for _ in range(2)])(x)
+    x = ll.ReversibleStack([[ll.Residual(ll.FeedForward(4)) for _ in "fg"] for _ in range(2)])(x)
+    head = ll.CrossEntropyHead(8, embedding=embedding, chunk_size=4)
+    model = keras.Model([tokens, labels], [layers.Dense(8)(x), head(x, labels=labels)])
+    model.compile(keras.optimizers.SGD(0.1), [ll.CrossEntropyLoss(), None])
+    rng = np.random.default_rng(0)
+    for step in range(2):
+        x, y = rng.integers(1, 8, (2, BATCH, 6))
+        x[BATCH // 2 :, 1:] = 0  # One half of the batch is nearly all padding.
+        if not step and keras.backend.backend() == "jax":  # Initializes the `WeightNorm`.
+            model([x, y], training=True)
+        model.train_on_batch([x[rows], y[rows]], [y[rows], y[rows]])
+    noise = ll.Dropout(0.5, seed=0)(np.ones(64, "float32"), training=True)
+    return [keras.ops.convert_to_numpy(noise), *model.get_weights()]
+
+
+def main(folder, way, rank=0):
+    rows, rank = slice(None), int(rank)
+    if way == "processes":
+        from torch import distributed
+
+        distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+        rows = slice(rank * BATCH // 2, (rank + 1) * BATCH // 2)
+    elif way == "data":
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+    else:
+        layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((2, 2), ["x", "y"]))
+        layouts["embedding/embeddings"] = ("y", None)
+        layouts["hidden/kernel"] = (None, "y")
+        parallel = keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="x")
+        keras.distribution.set_distribution(parallel)
+    np.savez(Path(folder) / str(rank), *results(rows))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,28 @@
+"""Prints the time and the peak memory of a training step, and their ratios to the first peer's."""
+
+from absl import app, flags
+
+from benchmarks import resident
+from benchmarks.backends.measuring import peaks, seconds
+from benchmarks.backends.works import WORKS
+
+_WORKS = flags.DEFINE_multi_enum("work", list(WORKS), list(WORKS), "What to measure.")
+
+
+def main(_: list[str]) -> None:
+    print("| Work | Variant | ms | Speed | MiB | Less memory |\n|---|---|--:|--:|--:|--:|")
+    with (
+        resident.new_process(for_memory=False) as timing,
+        resident.new_process(for_memory=True) as reading,
+    ):
+        for work in _WORKS.value:
+            times, sizes = timing(seconds, work), reading(peaks, work)
+            peer = next(iter(times))
+            for name in times:
+                speed = f"{1000 * times[name]:.1f} | {times[peer] / times[name]:.2f}"
+                memory = f"{sizes[name]:.0f} | {sizes[peer] / sizes[name]:.1f}"
+                print(f"| {work} | {name} | {speed} | {memory} |", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

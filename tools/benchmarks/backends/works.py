@@ -1,0 +1,164 @@
+"""The computations that are measured. In each, the first variant is the one to compare with."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+import layers_lib as ll
+from benchmarks.backends.steps import IS_JAX, own_checkpoint
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """Functions of `inputs`, by name. With `mean`, the gradient is that of their mean."""
+
+    variants: dict[str, Callable[..., Any]]
+    inputs: Sequence[Any]
+    variables: Sequence[Any] = ()
+    mean: bool = False
+
+
+def _normal(*shape: int) -> Any:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def _norms(shape: Sequence[int], stock: Any, ours: Any, native: Callable[..., Any]) -> Work:
+    for layer in (stock, ours):
+        layer.build(shape)
+    name = "Flax" if IS_JAX else "torch.nn"
+    variants = {name: lambda x: native(x, ours.gamma.value, ours.beta.value), "Keras": stock}
+    return Work(variants | {"ours": ours}, [_normal(*shape)], [*stock.weights, *ours.weights])
+
+
+def _flax(kind: str, **options: Any) -> Callable[..., Any]:
+    from flax import linen
+
+    module = getattr(linen, kind)(**options)
+    return lambda x, gamma, beta: module.apply({"params": {"scale": gamma, "bias": beta}}, x)
+
+
+def layer_norm() -> Work:
+    """8,192 rows of 512."""
+
+    def in_torch(x: Any, gamma: Any, beta: Any) -> Any:
+        from torch.nn import functional
+
+        return functional.layer_norm(x, [512], gamma, beta)
+
+    native = _flax("LayerNorm") if IS_JAX else in_torch
+    return _norms((8192, 512), layers.LayerNormalization(), ll.LayerNorm(), native)
+
+
+def group_norm() -> Work:
+    """32 images of 32 x 32 x 128, channels last, in 8 groups."""
+
+    def in_torch(x: Any, gamma: Any, beta: Any) -> Any:
+        from torch.nn import functional
+
+        return functional.group_norm(x.movedim(-1, 1), 8, gamma, beta).movedim(1, -1)
+
+    native = _flax("GroupNorm", num_groups=8) if IS_JAX else in_torch
+    return _norms((32, 32, 32, 128), layers.GroupNormalization(8), ll.GroupNorm(8), native)
+
+
+def logistic_loss() -> Work:
+    """32 images of 32 x 32 x 3, under 10 components."""
+
+    def usual(parameters: Any, levels: Any) -> Any:
+        """The formula of `benchmarks.logistic_loss`, for the layout of PixelCNN++."""
+        x = ops.cast(levels, "float32")[..., None] / 127.5 - 1
+        rest = ops.reshape(parameters[..., 10:], [*levels.shape, 30])
+        means, log_scales, coefficients = ops.split(rest, 3, -1)
+        log_scales = ops.maximum(log_scales, -7.0)
+        (red, green, _), m, c = (ops.unstack(t, 3, -2) for t in (x, means, ops.tanh(coefficients)))
+        means = ops.stack([m[0], m[1] + c[0] * red, m[2] + c[1] * red + c[2] * green], -2)
+        distance, inverse = x - means, ops.exp(-log_scales)
+        upper, middle, lower = ((distance + side / 255) * inverse for side in (1, 0, -1))
+        mass = ops.sigmoid(upper) - ops.sigmoid(lower)
+        by_density = middle - log_scales - 2 * ops.softplus(middle) - math.log(127.5)
+        log_mass = ops.where(mass > 1e-5, ops.log(ops.maximum(mass, 1e-12)), by_density)
+        log_mass = ops.where(x > 0.999, -ops.softplus(lower), log_mass)
+        log_mass = ops.where(x < -0.999, upper - ops.softplus(upper), log_mass)
+        return -ops.logsumexp(ops.sum(log_mass, -2) + ops.log_softmax(parameters[..., :10]), -1)
+
+    def ours(parameters: Any, levels: Any) -> Any:
+        return ll.discretized_mix_logistic_loss(levels, parameters, layout="pixelcnn++")
+
+    levels = np.random.default_rng(0).integers(256, size=(32, 32, 32, 3), dtype=np.int32)
+    return Work({"usual formula": usual, "ours": ours}, [_normal(32, 32, 32, 100), levels])
+
+
+class _Branch(keras.Layer):
+    """Layer norm, a GELU layer four times as wide, and a projection."""
+
+    def __init__(self, width: int, *, residual: bool) -> None:
+        super().__init__()
+        self.residual = residual
+        parts = layers.LayerNormalization(), layers.Dense(4 * width, "gelu"), layers.Dense(width)
+        self.parts = keras.Sequential([keras.Input((width,)), *parts])
+        self.built = True
+
+    def call(self, x: Any) -> Any:
+        return x + self.parts(x) if self.residual else self.parts(x)
+
+
+def _in_turn(blocks: Sequence[Any]) -> Callable[[Any], Any]:
+    return lambda x: functools.reduce(lambda x, block: block(x), blocks, x)
+
+
+def blocks() -> Work:
+    """32 residual blocks on 4,096 rows of 64. They have no noise, so that every peer is right."""
+    made = [_Branch(64, residual=True) for _ in range(32)]
+    stack = ll.RecomputeStack(made)
+    stack.build((None, 64))
+    variants: dict[str, Callable[..., Any]] = {
+        "plain": _in_turn(made),
+        "own checkpoint": _in_turn([*map(own_checkpoint, made)]),
+        "Recompute": _in_turn([*map(ll.Recompute, made)]),
+        "RecomputeStack": stack,
+    }
+    return Work(variants, [_normal(4096, 64)], stack.variables, mean=True)
+
+
+def reversible() -> Work:
+    """32 pairs of branches, each on half of 4,096 rows of 64."""
+    pairs = [[_Branch(32, residual=False) for _ in "fg"] for _ in range(32)]
+    stack = ll.ReversibleStack(pairs)
+    stack.build((None, 64))
+
+    def plain(x: Any) -> Any:
+        a, b = ops.split(x, 2, -1)
+        for f, g in pairs:
+            a = a + f(b)
+            b = b + g(a)
+        return ops.concatenate([a, b], -1)
+
+    variants: dict[str, Callable[..., Any]] = {"plain": plain, "ReversibleStack": stack}
+    return Work(variants, [_normal(4096, 64)], stack.variables, mean=True)
+
+
+def chunked_loss() -> Work:
+    """8,192 tokens over 32,768 words, at depth 256."""
+    table = keras.Variable(_normal(32768, 256) / 16)
+
+    def stock(hidden: Any, labels: Any) -> Any:
+        logits = hidden @ table.value.T
+        return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+
+    def ours(hidden: Any, labels: Any) -> Any:
+        return ll.chunked_cross_entropy(labels, hidden, table)
+
+    labels = np.random.default_rng(0).integers(32768, size=8192, dtype=np.int32)
+    return Work({"Keras": stock, "ours": ours}, [_normal(8192, 256), labels], [table], mean=True)
+
+
+WORKS = {
+    work.__name__: work
+    for work in (layer_norm, group_norm, logistic_loss, blocks, reversible, chunked_loss)
+}
