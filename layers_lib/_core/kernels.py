@@ -6,6 +6,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
+from layers_lib._core.shapes import is_among
 from layers_lib._core.tensors import as_tensor
 
 _PLAIN = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
@@ -45,7 +46,9 @@ class Kernel:
     def unit_shape(self) -> list[int]:
         """The shape in which a number for each unit broadcasts against it."""
         shape = self.variable.shape
-        return [size if i - len(shape) in self.unit_axes else 1 for i, size in enumerate(shape)]
+        return [
+            size if is_among(i - len(shape), self.unit_axes) else 1 for i, size in enumerate(shape)
+        ]
 
     @property
     def used(self) -> Any:

@@ -69,3 +69,8 @@ def sizes_of(x: Any) -> Any:
 def is_batch_shape(shape: Any) -> bool:
     """Whether `shape` is that of one tensor, with at least one axis."""
     return is_shape(shape) and len(shape) > 0 and not any(map(is_shape, shape))
+
+
+def is_among(axis: int, axes: Sequence[int]) -> bool:
+    """Under `torch.compile`, `in` is silently false for a number that it has made symbolic."""
+    return any(axis == each for each in axes)

@@ -6,6 +6,7 @@ from keras import ops
 
 from layers_lib._backends import specialized
 from layers_lib._core.moments import inverse_deviation
+from layers_lib._core.shapes import is_among
 
 
 @specialized("layer_norm")
@@ -35,13 +36,15 @@ def standardize(
         return ops.sum(ops.where(mask, values, 0), axes, keepdims=True) / count
 
     # Near a large mean, differences from a nearby pivot are exact and the mean itself is not.
-    first = tuple(slice(1 if axis in axes else None) for axis in every_axis)
+    first = tuple(slice(1 if is_among(axis, axes) else None) for axis in every_axis)
     shifted = x - ops.stop_gradient(x[first] if mask is None else mean(x))
     centered = shifted - mean(shifted)
     y = centered * inverse_deviation(mean(ops.square(centered)), epsilon)
 
     def spread(weight: Any) -> Any:
-        return weight[tuple(slice(None) if a in axes else None for a in every_axis[axes[0] :])]
+        return weight[
+            tuple(slice(None) if is_among(a, axes) else None for a in every_axis[axes[0] :])
+        ]
 
     if gamma is not None:
         y = y * spread(gamma)

@@ -11,7 +11,7 @@ from layers_lib._core import ragged
 from layers_lib._core.arguments import boolean, real_number, whole_number
 from layers_lib._core.dtypes import float_dtype, wide_dtype
 from layers_lib._core.ragged import is_ragged
-from layers_lib._core.shapes import Shape, can_be_equal, shape_of, with_checked_shape
+from layers_lib._core.shapes import Shape, can_be_equal, is_among, shape_of, with_checked_shape
 from layers_lib._core.symbolic import accepts_keras_tensors
 from layers_lib._core.tensors import as_tensor, leading
 from layers_lib.normalization._standardize import standardize
@@ -174,7 +174,7 @@ def _normalize(
     axes = _checked_axes(axis, shape, gamma, beta)
     weight = beta if gamma is None else gamma
     sizes = {} if weight is None else dict(zip(axes, weight.shape, strict=True))
-    if mask is not None and 1 in axes and not is_ragged(x):
+    if mask is not None and is_among(1, axes) and not is_ragged(x):
         _refuse_channels_first_mask(shape, shape_of(as_tensor(mask)))
     x, mask, restore = ragged.as_dense(x, mask, axes=axes, depth=sizes.get(len(shape) - 1))
     for weight in (gamma, beta):

@@ -20,6 +20,7 @@ from layers_lib._core.arguments import boolean, real_number
 from layers_lib._core.kernel_wrapper import KernelWrapper
 from layers_lib._core.kernels import CONVOLUTIONAL_RNNS, Kernel, directions_of
 from layers_lib._core.masks import mask_of, with_mask
+from layers_lib._core.shapes import is_among
 from layers_lib._core.tensors import as_tensor, largest
 from layers_lib.normalization._data_init import (
     all_steps,
@@ -243,7 +244,7 @@ def _gain_name(kernel: Kernel) -> str:
 
 def _norms(kernel: Kernel, value: Any) -> Any:
     """Scales by the largest entry first, so that the squares neither overflow nor vanish."""
-    axes = [axis for axis in range(-value.ndim, 0) if axis not in kernel.unit_axes]
+    axes = [axis for axis in range(-value.ndim, 0) if not is_among(axis, kernel.unit_axes)]
     top = ops.stop_gradient(largest(ops.abs(value), axes, keepdims=True))
     is_zero, one = top == 0, ops.ones_like(top)
     top = ops.where(is_zero, one, top)

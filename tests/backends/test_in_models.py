@@ -193,3 +193,19 @@ def test_unknown_lengths_inside_a_users_layer():
             return self.pool(self.conv(x))
 
     assert Strided()(keras.Input((None, 4))).shape == (None, None, 4)
+
+
+@only_torch
+def test_axes_that_torch_compile_has_made_symbolic():
+    """It does so with a number that differs from one call to the next."""
+    import torch
+
+    x = ops.convert_to_tensor(normal(3, 3, 3))
+    norm = torch.compile(lambda x, axes: ll.layer_norm(x, axis=axes), backend="eager")
+    for axes in [(2,), (1,), (0,)]:
+        assert_same([norm(x, axes)], [ll.layer_norm(x, axis=axes)])
+    separable = ll.WeightNorm(ll.Conv(2, 2, separable=True), data_init=False)
+    expected = separable(x)
+    assert_same(
+        [torch.compile(lambda x: separable(x, training=True), backend="eager")(x)], [expected]
+    )
