@@ -54,6 +54,7 @@ class _Custom(torch.autograd.Function):
         return output
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, d_output: Any) -> tuple[Any, ...]:
         kept, (first, second) = ctx.saved_tensors, ctx.counts
         with keras.device(str(d_output.device)):  # A GPU's backward pass has its own thread.

@@ -47,6 +47,7 @@ class _Recovery:
         self._tolerance = tolerance
         self._halves: tuple[Any, ...] = ()
 
+    @torch.compiler.disable
     def go_back_to(self, index: int) -> None:
         if self.recordings and not self._halves:
             x, a, b = self.ends()

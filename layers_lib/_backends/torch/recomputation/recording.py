@@ -28,6 +28,7 @@ class _Saved:
     def take_from(self, other: "_Saved") -> None:
         self.tensor, self._version = other.tensor, other._version
 
+    @torch.compiler.disable  # A compiled step would trace its backward pass's Python.
     def value(self) -> Any:
         if self.tensor is None and self.refill:
             self.refill()
