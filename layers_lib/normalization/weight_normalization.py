@@ -82,7 +82,7 @@ class WeightNorm(KernelWrapper):
         ValueError: If `layer` is quantized to integers or has LoRA. Do either after `fold`.
         ValueError: If `init_scale` is not a positive number, or `data_init` is not a boolean.
         ValueError: If `data_init` meets a convolutional recurrent layer.
-        ValueError: If `data_init` is due in `stateless_call` or, on JAX, in `fit`, which drop
+        ValueError: If `data_init` is due in `stateless_call`, or a `fit` that uses it, which drops
             changes to trainable weights. First call `model(batch, training=True)`.
         ValueError: If `data_init` is due in a loop that hides the other steps: a recurrent cell, a
             map, a `while_loop` within a layer, or a block inside `TimeDistributed`.
