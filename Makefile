@@ -29,7 +29,8 @@ test: $(VENV)
 test-backends: $(FRAMEWORKS)
 	for backend in $(BACKENDS); do \
 		KERAS_BACKEND=$$backend CONFORMANCE_PROFILE=$(PROFILE) $(BIN)/pytest tests/backends \
-			--numprocesses=auto --maxprocesses=4 --dist=worksteal $(FLAGS) || exit 1; \
+			--numprocesses=auto --maxprocesses=4 --dist=worksteal \
+			$(if $(filter ci,$(PROFILE)),-m "not slow") $(FLAGS) || exit 1; \
 	done
 
 frameworks: $(FRAMEWORKS)

@@ -9,6 +9,8 @@ from typing import Any
 from keras import ops
 
 from layers_lib._backends import specialized
+from layers_lib._backends.private_keras.attachments import get_mask
+from layers_lib._core.masks import with_mask
 from layers_lib._core.replicas import from_each_replica
 from layers_lib._core.shapes import shape_of
 from layers_lib._core.tensors import as_tensor, leading, nan_unless, passed
@@ -72,4 +74,4 @@ def _moments(values: Any, mask: Any, like: Any) -> Any:
 @specialized("loops")
 def only_if_set(flag: Any, inputs: Any, message: str) -> Any:
     """Returns `inputs` if the variable `flag` is not 0."""
-    return nan_unless(passed(as_tensor(flag) != 0, message), inputs)
+    return with_mask(nan_unless(passed(as_tensor(flag) != 0, message), inputs), get_mask(inputs))

@@ -142,14 +142,13 @@ class WeightNorm(KernelWrapper):
         return value * (ops.reshape(gain, kernel.unit_shape) / _norms(kernel, value))
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False, **kwargs: Any) -> Any:
-        mask = mask_of(inputs, mask)
         if training and self.data_init and self.trainable and self.layer.trainable:
             if in_stateless_call() and not in_symbolic_scope():
                 inputs = self._initialized_before(inputs)
             elif loops := loops_over_one_batch(backend.loops.MAPS, backend.loops.WHILE_LOOP):
                 inputs = self._initialize_within(loops, inputs)
             else:
-                self._initialize_once(inputs, mask)
+                self._initialize_once(inputs, mask_of(inputs, mask))
         return super().call(inputs, mask, training, **kwargs)
 
     def _initialized_before(self, inputs: Any) -> Any:

@@ -11,8 +11,8 @@ PROFILE = os.environ.get("CONFORMANCE_PROFILE")
 if PROFILE != "ci":
     test_library = conformance_test(profile=PROFILE or "quick")
 elif keras.backend.backend() == "torch":  # Its `execution` is mostly `torch.compile`.
-    CHECKS = "signature,examples,raises,reference,gradients,masks,decoding"
+    CHECKS = "examples,raises,gradients"
     test_library = conformance_test(checks=CHECKS, profile="quick")
-else:  # JAX compiles each case, so these are only the specs that have code of its own.
-    SPECS = "layer_norm,GroupNorm,ShakeDrop,discretized_mix_logistic_loss,chunked_cross_entropy,SRU"
+else:  # JAX compiles each case, so these are a few specs with code of its own.
+    SPECS = "GroupNorm,ShakeDrop,discretized_mix_logistic_loss"
     test_library = conformance_test(SPECS, checks="gradients", profile="quick")

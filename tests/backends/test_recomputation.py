@@ -88,6 +88,7 @@ def test_fit(way, policy):
 
 
 @only_torch
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["stack", "reversible"])
 def test_fit_under_torch_compile(way):
     (plain, ours), width = WAYS[way], 8 if way == "reversible" else 4

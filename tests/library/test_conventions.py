@@ -130,6 +130,17 @@ def test_saved_models_load_in_a_new_process(tmp_path):
         np.testing.assert_allclose(found, outputs, rtol=1e-3, atol=1e-3, err_msg=name)
 
 
+WITHOUT_TORCH = """
+import sys
+class Hiding:
+    def find_spec(name, path, target=None):
+        if name == "torch":
+            raise ModuleNotFoundError(name=name)
+sys.meta_path.insert(0, Hiding)
+import layers_lib
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "message"),
@@ -141,7 +152,7 @@ def test_saved_models_load_in_a_new_process(tmp_path):
 def test_a_backend_that_cannot_be_used_is_named(backend, message, require):
     require(backend != "numpy" or importlib.util.find_spec("jax"), "make frameworks")
     run = subprocess.run(
-        [sys.executable, "-c", "import sys; sys.modules['torch'] = None; import layers_lib"],
+        [sys.executable, "-c", WITHOUT_TORCH],
         env={**os.environ, "KERAS_BACKEND": backend},
         capture_output=True,
         text=True,
