@@ -9,7 +9,7 @@ import keras
 import torch
 from torch.autograd import forward_ad
 
-from layers_lib._backends.torch.tensors import is_transformed
+from layers_lib._backends.torch.tensors import alias, is_transformed
 
 unrecorded = torch.no_grad
 is_tracing = torch.compiler.is_compiling
@@ -93,7 +93,7 @@ def vjp(function: Callable[..., Any], *inputs: Any) -> tuple[Any, Callable[[Any]
 
 
 def tapped(x: Any, report: Callable[[Any], None]) -> Any:
-    copy = x.view_as(x)
+    copy = alias(x)
     if copy.requires_grad:
         copy.register_hook(report)
     return copy

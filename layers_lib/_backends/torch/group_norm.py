@@ -1,5 +1,6 @@
 """Group normalization, by PyTorch's fused op where that is accurate."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,6 @@ import torch
 
 from layers_lib._backends.torch.gradients import can_be_custom
 from layers_lib._backends.torch.layer_norm import are_benign
-from layers_lib._core.moments import flattened
 
 # With the channels last, the op takes the variance from running sums of values and squares.
 _MOST_DEVIATIONS = 2
@@ -17,7 +17,7 @@ _MOST_POSITIONS = 2**12
 def standardize_groups(
     plain: Callable[..., Any], x: Any, gamma: Any, beta: Any, epsilon: float, mask: Any = None
 ) -> Any:
-    batch, positions, channels = flattened(x).shape
+    batch, positions, channels = len(x), math.prod(x.shape[1:-1]), x.shape[-1]
     fits = mask is None and batch and 1 < positions <= _MOST_POSITIONS and not x.is_meta
     if fits and can_be_custom([x, gamma, beta]):
         # As a column of pixels, in the layout that the op calls channels last.

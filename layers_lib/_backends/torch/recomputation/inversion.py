@@ -51,11 +51,8 @@ class _Recovery:
     def go_back_to(self, index: int) -> None:
         if self.recordings and not self._halves:
             x, a, b = self.ends()
-            self._count, self._halves, self._first = (
-                len(self.recordings),
-                (a, b),
-                x.chunk(2, -1),
-            )
+            self._count = len(self.recordings)
+            self._halves, self._first = (a, b), x.chunk(2, -1)
             # Only the first step shows the error, even if its own gradient is not wanted.
             engine = attribute(torch.autograd.Variable, "_execution_engine")
             engine.queue_callback(functools.partial(self.go_back_to, 0))
