@@ -134,7 +134,7 @@ def test_a_kernel_may_have_no_gradients():
     def forward(x, gain):
         return samples.plain_rms(x, gain).detach()
 
-    assert failures(verdicts(forward, "precision", **OF_RMS))
+    assert "--forward_only" in failures(verdicts(forward, "precision", **OF_RMS))["precision"]
     results = verdicts(forward, "precision", "gradients", forward_only=True, **OF_RMS)
     assert [(check, r.status) for check, r in results.items()] == [("precision", "passed")]
 
@@ -234,6 +234,7 @@ def test_a_modules_failure_can_be_pasted(capsys):
         (lambda x: x.softmax(-1), {"framework": "tensorflow"}, "Pass --framework=torch"),
         (samples.plain_faint, {"device": "GPU:7"}, "PyTorch sees no such device, only CPU:0"),
         (samples.plain_rms, {}, "Describe its inputs"),
+        (samples.plain_faint, OF_RMS, "plain_faint does not take what its reference takes"),
         (samples.plain_rms, {"reference": torch.nn.ReLU}, "both be functions"),
         (samples.plain_rms, OF_RMS | {"spec": "layer_norm"}, "has no spec"),
     ],
@@ -308,3 +309,50 @@ def test_any_spelling_of_a_refusal_declines(target):
 def test_a_file_shows_its_framework(source):
     exec(source, names := {})
     assert choose(None, resolve(names["f"])).name == "torch"
+
+
+def test_a_write_that_pytorch_does_not_support_is_an_accident():
+    class ScalesInPlace(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, incoming: incoming.mul_(2))
+
+    results = verdicts(ScalesInPlace, "strides", reference=lambda x: 2 * x, inputs=ROWS)
+    assert "unsupported operation" in failures(results)["strides"]
+
+
+@torch.library.custom_op("tests::sine", mutates_args=())
+def _sine(x: torch.Tensor) -> torch.Tensor:
+    return x.sin()
+
+
+_sine.register_autograd(
+    lambda ctx, incoming: incoming * ctx.saved_tensors[0].cos(),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def test_only_a_custom_op_may_lose_its_tangent():
+    def loses_it(x):
+        return torch.autograd.forward_ad.unpack_dual(x).primal.sin()
+
+    judge = functools.partial(verdicts, reference=torch.sin, inputs="Float[n]")
+    noted = judge(_sine, "second_order")["second_order"]
+    assert noted.status == "passed" and "no tangent" in noted.message
+    assert "forward mode" in failures(judge(loses_it, "second_order"))["second_order"]
+
+
+def test_a_failure_says_when_weights_were_taken_in_order():
+    def module(*names):
+        class Affine(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                for name in names:
+                    setattr(self, name, torch.nn.Parameter(torch.ones(())))
+
+            def forward(self, x):
+                return x * getattr(self, min(names)) + getattr(self, max(names))
+
+        return Affine
+
+    results = verdicts(module("d", "c"), "reference", reference=module("a", "b"), inputs=ROWS)
+    assert "in order: d for a, c for b." in failures(results)["reference"]

@@ -312,9 +312,14 @@ def describe_error(error: BaseException) -> str:
         return f"{prefix}{error}"
     text = own_words(error)
     text = text if len(text) <= 1200 else f"{text[:400]} [...] {text[-800:]}"
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in reversed(frames) if not _MACHINERY.search(f.filename)), frames[-1])
+    frame = (frames_of_the_target(error) or traceback.extract_tb(error.__traceback__))[-1]
     return f"{prefix}{type(error).__name__}: {text}\nRaised at {frame.filename}:{frame.lineno}."
+
+
+def frames_of_the_target(error: BaseException) -> list[traceback.FrameSummary]:
+    """The frames that an error passed through, apart from the judge's and the frameworks'."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if not _MACHINERY.search(frame.filename)]
 
 
 def own_words(error: BaseException) -> str:

@@ -49,7 +49,6 @@ from layers_specs import Array, choice
 _SIZES = (67, 256, 1111, 4501)
 _FEWER_SIZES = (67, 301)
 _ALIGNED_SIZES = (16, 32, 64, 128, 512, 1024)  # Those that a kernel has a path of its own for.
-_MOST_GROUPS = 6
 _COMPILED_CASES = 2
 _STEP = 1e-6
 # The seconds and the bytes that one size of one axis may take.
@@ -132,7 +131,7 @@ class _Climber:
         """A wrong index into a grid of tiles shows only where two axes have several."""
         trial, size = self._trial, _SIZES[0]
         able = [axis for axis in axes if self.reached.get(label(axis), 0) >= size]
-        for group in covering_triples(able)[:_MOST_GROUPS]:
+        for group in covering_triples(able):
             if time.monotonic() < self._deadline:
                 with trial.if_suitable(), unless_declined(trial, "several large axes"):
                     large = grown_together(case, group, size)

@@ -21,8 +21,10 @@ BAD_DATA = "InvalidArgumentError"
 _INSIDE_A_FRAMEWORK = re.compile(
     r"[/\\](layers_conform|keras|tensorflow|torch(?![/\\]nn)|jax|numpy)[/\\]"
 )
-_NOT_OFFERED = re.compile(
-    r"not implemented|unsupported|not supported|do(es)? not support|must be contiguous", re.I
+# Compiled code has no `raise` to see, so its words must say both that and what it lacks.
+_NOT_OFFERED = re.compile(r"not implemented|unsupported|not support|must be contiguous", re.I)
+_WHAT_IS_LACKED = re.compile(
+    r"type|half|float|double|contiguous|dim|size|derivative|differentia|forward|backward", re.I
 )
 
 
@@ -83,10 +85,9 @@ def is_deliberate(error: Exception) -> bool:
     is_a_raise = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     is_torch_check = code.co_name == "_check_with"
     is_stated = is_a_raise and (is_torch_check or not _INSIDE_A_FRAMEWORK.search(code.co_filename))
-    is_lacking = isinstance(error, RuntimeError | ValueError) and _NOT_OFFERED.search(
-        own_words(error)
-    )
-    return is_stated or isinstance(error, NotImplementedError) or bool(is_lacking)
+    says_so = all(words.search(own_words(error)) for words in (_NOT_OFFERED, _WHAT_IS_LACKED))
+    is_lacking = isinstance(error, RuntimeError | ValueError) and says_so
+    return is_stated or isinstance(error, NotImplementedError) or is_lacking
 
 
 @contextlib.contextmanager

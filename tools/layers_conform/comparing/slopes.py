@@ -55,6 +55,10 @@ def compare_gradients(
     With `if_smooth`, one kink ends it: among many, those along a direction can cancel.
     """
     slopes = []
+    has_none = not any(gradient.any() for gradient in observed.gradients.values())
+    hint = " (all are 0: if it has none, pass --forward_only)" * (
+        has_none and case.spec.is_stand_in
+    )
     for key in case.keys("float", "weight") if keys is None else keys:
         trial.require(key in observed.gradients, f"{key} is not trainable.")
         gradient = observed.gradients[key].astype(np.float64)
@@ -93,7 +97,7 @@ def compare_gradients(
         is_kernel = not trial.is_keras or trial.has_a_plain_version
         own_scale = max(scale, terms * gain) if is_kernel else scale
         trial.close(
-            f"The gradient for {key}, along a random direction,",
+            f"The gradient for {key}{hint}, along a random direction,",
             actual,
             wanted.value,
             relative * own_scale + 4 * wanted.uncertainty + policy.spacing_at_zero * abs(way).sum(),

@@ -187,7 +187,9 @@ def _outcome(trial: Trial, functions: list[Any], check: str) -> dict[str, Any]:
     except (CannotRun, Unsuitable) as reason:
         return {"message": str(reason)}
     except (Exception, SystemExit) as error:
-        outcome = {"status": "failed", "message": describe_error(error), "clause": trial.clause}
+        assumption = trial.latest.assumption if trial.latest else ""
+        message = f"{describe_error(error)}\n{assumption}".strip()
+        outcome = {"status": "failed", "message": message, "clause": trial.clause}
         outcome |= {"case": trial.describe_case(), "snippet": _snippet(trial)}
         if isinstance(error, Violation):
             return outcome | {"error": error.error, "tolerance": error.tolerance}

@@ -117,6 +117,9 @@ class NativeSubject(Subject):
             return names, chosen + [weight for weight in by_name.values() if weight.trainable]
         if len(weights) > len(names) and not isinstance(self.target.weights, Mapping):
             weights = [weight for weight in weights if weight.trainable]
+        if self.target.weights is None and len(names) == len(weights) > 1:
+            pairs = ", ".join(f"{w.name} for {n}" for n, w in zip(names, weights, strict=True))
+            self.assumption = f"Its weights have other names, and were taken in order: {pairs}."
         return super()._pair(names, weights)
 
     def arguments(

@@ -78,6 +78,7 @@ class Subject(abc.ABC):
     noise_source: ClassVar[str]
     kit: ClassVar[Kit | None] = None
     supplied: ClassVar[tuple[str, ...]] = ()
+    assumption = ""  # What the judge guessed about it, which a failure then mentions.
 
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from layers_conform.reading.spec import Spec
 from layers_conform.seam.framework import Framework
 from layers_conform.seam.subject import parameters_of
 from layers_conform.targets import Adapter
-from layers_conform.trial import own_words
+from layers_conform.trial import frames_of_the_target, own_words
 from layers_conform.unspecified import definitions, probing
 from layers_conform.unspecified.flags import (
     Description,
@@ -231,6 +232,7 @@ def stand_in(
             cause = error.__cause__ if isinstance(error, Unsuitable) and error.__cause__ else error
             failures.append(f"{type(cause).__name__}: {own_words(cause)[:400]}")
         else:
+            _require_the_same_call(candidate, described, inputs)
             return candidate.finish(), candidate.target
     raise UsageError(
         f"{name_of(described.reference or described.target)} does not run on "
@@ -239,6 +241,20 @@ def stand_in(
         f"--arguments='epsilon=1e-5'. Each axis was tried at a size of {_SAMPLE_SIZE}, "
         f"with --framework={framework.name}."
     )
+
+
+def _require_the_same_call(candidate: StandIn, described: Description, inputs: str) -> None:
+    """Refuses a target that cannot be given its reference's arguments. Other faults are checked."""
+    try:
+        candidate.oracle(FLOAT32, of_target=True).observe(candidate.sample)
+    except (Exception, SystemExit) as error:
+        cause = error.__cause__ if isinstance(error, Unsuitable) and error.__cause__ else error
+        is_at_the_call = isinstance(cause, TypeError) and not frames_of_the_target(cause)
+        if is_at_the_call and re.search(r"(positional|keyword)(-only)? argument", str(cause)):
+            raise UsageError(
+                f"{name_of(described.target)} does not take what its reference takes, {inputs}: "
+                f"{own_words(cause)[:400]}\nWrap it in a function or an `Adapter` that does."
+            ) from None
 
 
 def _zeros(pattern: Pattern, sizes: Mapping[str, Any]) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 
 from layers_conform.errors import UsageError
 from layers_conform.frameworks.jax import passes
+from layers_conform.frameworks.jax.haste import in_haste
 from layers_conform.frameworks.jax.subject import JaxSubject
 from layers_conform.seam import snippets
 from layers_conform.seam.framework import COTANGENT, Framework, Penalty
@@ -44,7 +45,8 @@ class Jax(Framework):
     def checking(self, device: Any) -> Iterator[None]:
         """64-bit mode stays off, as it is for most users, unless a case is in float64."""
         exact_products = jax.default_matmul_precision("highest")
-        with jax.default_device(device), exact_products, jax.enable_x64(False):
+        quickly = in_haste(device.platform == "cpu")
+        with jax.default_device(device), exact_products, jax.enable_x64(False), quickly:
             yield
 
     def in_float64(self, *, throughout: bool) -> AbstractContextManager[Any]:

@@ -3,6 +3,7 @@
 A subject gives its state as `tree()`, maps it in `apply_to`, and takes the new one in `commit`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -82,12 +83,15 @@ def stateful(subject: Any, passes: Callable[..., Any]) -> Callable[[Tensors, Any
     return step
 
 
-def jitted(subject: Any, function: Callable[..., Any]) -> Jitted:
-    return Jitted(function, lambda: (subject.case.training, repr(subject.case.call_options)))
+def jitted(subject: Any, function: Callable[..., Any], *, optimized: bool = False) -> Jitted:
+    def variant() -> Any:
+        return subject.case.training, repr(subject.case.call_options)
+
+    return Jitted(function, variant, optimized=optimized)
 
 
 def under_jit(subject: Any) -> Run:
-    passes = jitted(subject, functools.partial(both_passes, subject))
+    passes = jitted(subject, functools.partial(both_passes, subject), optimized=True)
     return Through(subject, stateful(subject, passes), UNDER_JIT)
 
 
@@ -98,7 +102,9 @@ def jitted_if_possible(subject: Any, function: Callable[..., Any]) -> Callable[.
     def call(*args: Any) -> Any:
         if ways:
             try:
-                return ways[0](*args)
+                result = ways[0](*args)
+                subject.latest = dataclasses.replace(subject.latest, way=UNDER_JIT)
+                return result
             except (*NOT_TRACEABLE, jax.errors.UnexpectedTracerError):
                 ways.clear()  # The check of execution reports that.
         return function(*args)

@@ -1,7 +1,10 @@
 """Checks forward mode, where the target offers it."""
 
+from typing import Any
+
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from layers_conform.cases.case import Case
 from layers_conform.comparing.curvature import Curvature
@@ -25,7 +28,7 @@ def _forward(trial: Trial, case: Case) -> None:
         duals = {key: forward_ad.make_dual(tensors[key], tangents[key]) for key in keys}
         outputs, _ = subject.apply(tensors | duals, training=case.training)
         found = [forward_ad.unpack_dual(output).tangent for output in outputs]
-    if not trial.is_keras and all(tangent is None for tangent in found):
+    if all(tangent is None for tangent in found) and _calls_a_custom_op(subject):
         # That is PyTorch's way with a `custom_op`, whose author has no say in it.
         trial.add_remark("Its outputs have no tangent, so `torch.func.jvp` gives zeros.")
         return
@@ -33,3 +36,16 @@ def _forward(trial: Trial, case: Case) -> None:
     curvature.compare_tangents(
         keys, [z if t is None else t for t, z in zip(found, zeros, strict=True)]
     )
+
+
+def _calls_a_custom_op(subject: Any) -> bool:
+    namespaces = set()
+
+    class Listener(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            namespaces.add(op.namespace)
+            return op(*args, **kwargs or {})
+
+    with Listener(), own_noise(subject):
+        subject.apply(subject.tensors(), training=subject.case.training)
+    return bool(namespaces - {"aten", "prim", "prims"})
