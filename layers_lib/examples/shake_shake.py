@@ -12,13 +12,22 @@ from typing import Any
 import keras
 import numpy as np
 from absl import flags
+from absl.flags import FLAGS
 
 import layers_lib as ll
-from layers_lib.examples import _fashion_mnist, _program, _run, _training
-from layers_lib.examples._fashion_mnist import CLASSES, Array, Split
+from layers_lib.examples import harness
 
-flags.adopt_module_key_flags(_program)
-flags.adopt_module_key_flags(_fashion_mnist)
+Array = np.ndarray[Any, Any]
+
+CLASSES = 10
+
+
+def define_flags() -> None:
+    harness.define_flags(epochs=10, batch_size=128, learning_rate=4e-3)
+    flags.DEFINE_integer("width", 48, "Channels in the first block.", 1)
+    flags.DEFINE_string(
+        "data_dir", None, "Fashion-MNIST's four files. By default Debian's, or Keras's."
+    )
 
 
 def batch_norm() -> Any:
@@ -48,54 +57,56 @@ def build_model(width: int) -> Any:
 
 
 def compiled_model(examples: int) -> Any:
-    model = build_model(_program.WIDTH.value)
+    model = build_model(FLAGS.width)
     model.compile(
-        _training.optimizer(examples, weight_decay=0.1),
+        harness.optimizer(examples, weight_decay=0.1),
         keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1),
         metrics=["accuracy"],
     )
     return model
 
 
-def one_hot(split: Split) -> tuple[Array, Array]:
-    return split.images, np.eye(CLASSES, dtype=np.float32)[split.labels]
+def one_hot(images: Array, labels: Array) -> tuple[Array, Array]:
+    return images, np.eye(CLASSES, dtype=np.float32)[labels]
 
 
-def augmented(split: Split, rng: np.random.Generator) -> Split:
+def augmented(images: Array, labels: Array, rng: np.random.Generator) -> tuple[Array, Array]:
     """Shuffles the images, and moves each by up to a pixel along both axes."""
-    padded = np.pad(split.images, [(0, 0), (1, 1), (1, 1), (0, 0)])
-    crops = np.lib.stride_tricks.sliding_window_view(padded[..., 0], (28, 28), axis=(1, 2))
-    order = rng.permutation(len(split))
-    top, left = rng.integers(3, size=(2, len(split)))
-    return Split(crops[order, top, left, ..., None], split.labels[order])
+    padded = np.pad(images[..., 0], [(0, 0), (1, 1), (1, 1)])
+    crops = np.lib.stride_tricks.sliding_window_view(padded, (28, 28), axis=(1, 2))
+    order = rng.permutation(len(labels))
+    top, left = rng.integers(3, size=(2, len(labels)))
+    return crops[order, top, left, ..., None], labels[order]
 
 
-def score(test: Split, model: Any, history: _training.History, _: Path) -> dict[str, Any]:
-    logits = model.predict(test.images, batch_size=_program.BATCH_SIZE.value, verbose=0)
+def score(images: Array, labels: Array, model: Any, history: Any, _: Path) -> dict[str, Any]:
+    logits = model.predict(images, batch_size=FLAGS.batch_size, verbose=0)
     return {
-        "test_accuracy": float(np.mean(logits.argmax(-1) == test.labels)),
-        "test_examples": len(test),
+        "test_accuracy": float(np.mean(logits.argmax(-1) == labels)),
+        "test_examples": len(labels),
         "validation_accuracy": history[-1]["val_accuracy"],
     }
 
 
 def main() -> None:
-    splits = train, validation, test = _fashion_mnist.load(_fashion_mnist.DATA_DIR.value)
-    train = train[: _program.TRAIN_EXAMPLES.value]
-    experiment = _run.Experiment(
+    splits = train, validation, test = harness.fashion_mnist(FLAGS.data_dir)
+    images, labels = (array[: FLAGS.train_examples] for array in train)
+    experiment = harness.Experiment(
         "shake_shake",
-        data=[array for split in splits for array in (split.images, split.labels)],
-        compiled_model=lambda: compiled_model(len(train)),
-        draw_epoch=lambda rng: one_hot(augmented(train, rng)),
-        validation=one_hot(validation),
-        finish=functools.partial(score, test),
+        data=[array for split in splits for array in split],
+        flags=["width"],
+        compiled_model=lambda: compiled_model(len(labels)),
+        draw_epoch=lambda rng: one_hot(*augmented(images, labels, rng)),
+        validation=one_hot(*validation),
+        finish=functools.partial(score, *test),
         summary="Test accuracy: {test_accuracy:.4f} on {test_examples:,} images.",
     )
-    _run.carry_out(experiment)
+    harness.carry_out(experiment)
 
 
 def run() -> None:
-    _program.run(main, epochs=10, batch_size=128, learning_rate=4e-3, width=48)
+    define_flags()
+    harness.run(main)
 
 
 if __name__ == "__main__":

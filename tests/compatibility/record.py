@@ -16,6 +16,7 @@ from pathlib import Path
 import keras
 import numpy as np
 from absl import flags
+from absl.testing import flagsaver
 
 import layers_lib as ll
 import layers_lib.examples
@@ -82,10 +83,12 @@ def interface():
                     found[f"{key}.{method}"] = parameters(function)
     found |= {f"layers-conform --{name}": [] for name in cli.FLAGS}
     for module in pkgutil.iter_modules(layers_lib.examples.__path__):
-        if not module.name.startswith("_"):
+        if not module.ispkg:
             example = importlib.import_module(f"layers_lib.examples.{module.name}")
-            own = flags.FLAGS.get_key_flags_for_module(example)
-            found |= {f"{module.name} --{flag.name}": [] for flag in own}
+            with flagsaver.flagsaver():
+                before = set(flags.FLAGS)
+                example.define_flags()
+                found |= {f"{module.name} --{name}": [] for name in set(flags.FLAGS) - before}
     return found
 
 

@@ -14,7 +14,7 @@ from snippets import PAGES, ROOT, RUN_WHOLE, blocks_of, text_of
 from layers_conform.errors import UsageError
 from layers_conform.runner import cli, commands
 from layers_conform.runner.session import Session
-from layers_lib.examples import _run
+from layers_lib.examples import harness
 
 LINES = {
     line
@@ -70,7 +70,7 @@ def test_command(line, tmp_path, monkeypatch, require):
             example = importlib.import_module(module)
             for data in ("/usr/share/datasets/fashion-mnist", "/usr/share/asterisk"):
                 require(os.path.isdir(data), "apt-get install the packages in .ci/run")
-            monkeypatch.setattr(_run, "carry_out", begin)
+            monkeypatch.setattr(harness, "carry_out", begin)
             with pytest.raises(Began):
                 run(example, *flags)
         case ["PYTHONPATH=tools", "python", *arguments]:

@@ -15,7 +15,7 @@ def run(example, *arguments):
 
 
 def contents(directory):
-    return {path.name: path.read_bytes() for path in directory.iterdir()}
+    return {path.name: path.read_bytes() for path in directory.glob("[!.]*")}
 
 
 def metrics_in(directory):

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 
-from layers_lib.examples import _images
+from layers_lib.examples import pixel_cnn
 
 RAMP = np.array([[0, 200], [40_000, 65_535]])
 DARK = np.array([[0, 100], [200, 255]])
@@ -31,7 +31,7 @@ def png(path, pixels, transparent=()):
 
 def assert_reads_as(path, shades):
     expected = np.broadcast_to(255 * np.atleast_3d(shades), (2, 2, 3))
-    np.testing.assert_allclose(_images.read(path, 2), expected, atol=1)
+    np.testing.assert_allclose(pixel_cnn.read(path, 2), expected, atol=1)
 
 
 @pytest.mark.parametrize("pixels", [RAMP, DARK, COLOURS], ids=["grey", "dark", "colour"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from example_runs import metrics_in, run
 
-from layers_lib.examples import _text, long_text
+from layers_lib.examples import harness, long_text
 
 EXAMPLE = long_text
 TEXT = "Grüße, naïve 世界 🙂\nand a second line\n" * 40
@@ -42,12 +42,12 @@ def test_a_short_run_learns_real_text_in_less_memory(tmp_path, require):
 )
 def test_every_way_of_saving_text_reads_the_same(encoding, mark, newline, tmp_path):
     (tmp_path / "a").write_bytes(mark + TEXT.replace("\n", newline).encode(encoding))
-    assert _text.read(tmp_path / "a") == TEXT
+    assert harness.read_text(tmp_path / "a", 1) == TEXT
 
 
 @pytest.mark.parametrize("size", [256, 259, 8192])
 def test_the_tokens_spell_the_whole_text(size):
-    corpus = _text.tokenize(TEXT + "unseen €", size)
+    corpus = long_text.tokenize(TEXT + "unseen €", size)
     tokens = np.concatenate([corpus.train, corpus.validation, corpus.test])
     assert corpus.spell(tokens).decode() == TEXT + "unseen €"
     assert tokens.max() < corpus.vocabulary_size <= size
@@ -58,7 +58,7 @@ def test_the_tokens_spell_the_whole_text(size):
     [
         (b"", "has 0 characters"),
         (("café " * 300).encode("latin-1"), "is not utf-8 text, at byte 3"),
-        (bytes(2000), "no text file"),
+        (bytes(2000), "null characters"),
         (None, "Cannot read"),
     ],
     ids=["empty", "latin-1", "binary", "missing"],

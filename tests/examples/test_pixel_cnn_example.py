@@ -5,7 +5,8 @@ from example_runs import contents, metrics_in, run
 from PIL import Image
 
 import layers_lib as ll
-from layers_lib.examples import _fashion_mnist, _images, _training, pixel_cnn
+from layers_lib.examples import pixel_cnn
+from layers_lib.examples.harness import data, training
 
 EXAMPLE = pixel_cnn
 RED, WHITE = (255, 0, 0), (255, 255, 255)
@@ -18,7 +19,7 @@ def _few_blocks(monkeypatch):
 
 @pytest.mark.slow
 def test_a_short_run_beats_png_on_the_real_data(tmp_path, require):
-    require(_fashion_mnist.DEBIAN_DIR.is_dir(), "apt-get install dataset-fashion-mnist")
+    require(data.DEBIAN_FASHION_MNIST.is_dir(), "apt-get install dataset-fashion-mnist")
     short = "--width=8", "--epochs=1", "--train_examples=3000", "--learning_rate=0.02", "--grid=2"
     assert run(pixel_cnn, f"--output_dir={tmp_path}", *short) == 0
 
@@ -42,10 +43,9 @@ def test_a_folder_of_colour_images(tmp_path, error_of):
     flags = f"--images={folder}", f"--output_dir={out}", "--size=4", "--width=4", "--epochs=1"
     assert run(pixel_cnn, *flags) == 0
 
-    test = _images.load(folder, 4)[-1]
-    nats = ll.discretized_mix_logistic_loss(
-        test, keras.models.load_model(out / "model.keras")(test)
-    )
+    test = pixel_cnn.load(folder, 4)[-1]
+    parameters = keras.models.load_model(out / "model.keras").predict_on_batch(test)
+    nats = keras.ops.convert_to_numpy(ll.discretized_mix_logistic_loss(test, parameters))
     assert metrics_in(out)["test_bits_per_dim"] == pytest.approx(np.mean(nats) / np.log(8), 1e-4)
     before = contents(out)
     (folder / "cut.png").write_bytes((folder / "b.png").read_bytes()[:60])
@@ -78,7 +78,7 @@ def test_no_pixel_sees_itself_or_a_later_one():
 )
 def test_every_mode_reads_as_it_is_shown(image, colour, tmp_path):
     image.save(tmp_path / "a.tif")
-    np.testing.assert_array_equal(_images.read(tmp_path / "a.tif", 4), np.full((4, 4, 3), colour))
+    np.testing.assert_array_equal(pixel_cnn.read(tmp_path / "a.tif", 4), np.full((4, 4, 3), colour))
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
@@ -87,16 +87,16 @@ def test_a_photograph_is_turned_upright(name, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # To be turned a quarter, clockwise.
     Image.fromarray(np.rot90(upright)).save(tmp_path / name, exif=exif)
-    np.testing.assert_array_equal(_images.read(tmp_path / name, 4), upright)
+    np.testing.assert_array_equal(pixel_cnn.read(tmp_path / name, 4), upright)
 
 
 def test_the_baselines_know_noise_from_order():
     rng = np.random.default_rng(0)
     noise = rng.integers(256, size=(3, 100, 16, 16, 1), dtype=np.uint8)
-    assert _images.context_model_bits_per_dim(*noise) == pytest.approx(8, abs=0.05)
-    assert _images.png_bits_per_dim(noise[0]) == pytest.approx(8, abs=0.6)
+    assert pixel_cnn.context_model_bits_per_dim(*noise) == pytest.approx(8, abs=0.05)
+    assert pixel_cnn.png_bits_per_dim(noise[0]) == pytest.approx(8, abs=0.6)
     flat = np.broadcast_to(noise[:, :, :1, :1] // 64, noise.shape)
-    assert _images.context_model_bits_per_dim(*flat) < 0.2
+    assert pixel_cnn.context_model_bits_per_dim(*flat) < 0.2
 
 
 def test_too_few_images_get_one_line(tmp_path, error_of):
@@ -119,7 +119,7 @@ def test_no_image_is_read_twice_and_no_result_is_read(tmp_path):
     (tmp_path / "run/settings.json").touch()
     (tmp_path / "latest").symlink_to("2024")
     (tmp_path / "2024/up").symlink_to("..")
-    assert sorted(np.concatenate(_images.load(tmp_path, 2))[:, 0, 0, 0]) == list(range(10))
+    assert sorted(np.concatenate(pixel_cnn.load(tmp_path, 2))[:, 0, 0, 0]) == list(range(10))
 
 
 @pytest.mark.slow
@@ -127,14 +127,14 @@ def test_an_interrupted_run_keeps_its_initialization_from_data(tmp_path, monkeyp
     for index, pixels in enumerate(np.random.randint(256, size=(6, 3, 3), dtype=np.uint8)):
         Image.fromarray(pixels).save(tmp_path / f"{index}.png")
     flags = f"--images={tmp_path}", "--size=3", "--width=2", "--epochs=2", "--grid=1"
-    save = _training._save
+    save = training._save
 
     def save_and_stop(*arguments):
         save(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(_training, "_save", save_and_stop)
+        patch.setattr(training, "_save", save_and_stop)
         assert run(pixel_cnn, *flags, f"--output_dir={tmp_path / 'a'}") == 130
     assert [run(pixel_cnn, *flags, f"--output_dir={tmp_path / d}") for d in "ab"] == [0, 0]
     resumed, whole = (metrics_in(tmp_path / d)["test_bits_per_dim"] for d in "ab")

@@ -13,7 +13,7 @@ import pytest
 import record
 from example_runs import contents, run
 
-from layers_lib.examples import _fashion_mnist, _output, shake_shake
+from layers_lib.examples import harness, shake_shake
 
 EXAMPLE = shake_shake
 run_example = functools.partial(run, EXAMPLE)
@@ -54,17 +54,17 @@ def finished(tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_short_run_learns_the_real_data(tmp_path, require, capsys):
-    require(_fashion_mnist.DEBIAN_DIR.is_dir(), "apt-get install dataset-fashion-mnist")
+    require(harness.data.DEBIAN_FASHION_MNIST.is_dir(), "apt-get install dataset-fashion-mnist")
     short = ["--width=8", "--epochs=2", "--train_examples=2000", "--batch_size=50"]
     assert run_example(f"--output_dir={tmp_path}", *short) == 0
 
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    train, validation, test = _fashion_mnist.load(None)
-    assert (len(train), len(validation), metrics["test_examples"]) == (55_000, 5_000, 10_000)
+    train, validation, test = harness.fashion_mnist(None)
+    assert (len(train[1]), len(validation[1]), metrics["test_examples"]) == (55_000, 5_000, 10_000)
     assert metrics["test_accuracy"] > 0.7
     model = keras.models.load_model(tmp_path / "model.keras")
-    predictions = model.predict(test.images, batch_size=500, verbose=0).argmax(-1)
-    assert np.mean(predictions == test.labels) == pytest.approx(metrics["test_accuracy"], abs=3e-4)
+    predictions = model.predict(test[0], batch_size=500, verbose=0).argmax(-1)
+    assert np.mean(predictions == test[1]) == pytest.approx(metrics["test_accuracy"], abs=3e-4)
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert re.search(r"Epoch 2/2 .* val_accuracy 0\.\d+", capsys.readouterr().out)
 
@@ -140,7 +140,7 @@ def test_a_damaged_checkpoint_is_reported_and_kept(finished, tmp_path, error_of)
 
 
 def test_two_runs_cannot_share_a_directory(finished, tmp_path, error_of):
-    with _output.claim(tmp_path, {}, []):
+    with harness.claimed(tmp_path, {}, []):
         assert "Another run is using" in error_of(*finished[0], f"--output_dir={tmp_path}")
 
 
@@ -168,10 +168,14 @@ def test_the_output_dir_cannot_be_a_file(finished, tmp_path, error_of):
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
-        ("train-images-idx3-ubyte.gz", None, "There is no .*train-images"),
+        ("train-images-idx3-ubyte.gz", None, "Cannot read .*train-images.*No such file"),
         ("train-images-idx3-ubyte.gz", lambda data: data[:-20], "Cannot read .*train-images"),
-        ("t10k-images-idx3-ubyte.gz", lambda _: b"<html>", "t10k-images.* is not Fashion-MNIST"),
-        ("t10k-images-idx3-ubyte.gz", lambda _: idx(np.zeros((20, 14, 56))), "is not Fashion"),
+        ("t10k-images-idx3-ubyte.gz", lambda _: b"<html>", "t10k-images.*Not a gzipped file"),
+        (
+            "t10k-images-idx3-ubyte.gz",
+            lambda _: gzip.compress(idx(np.zeros((20, 14, 56)))),
+            "is not Fashion",
+        ),
         ("t10k-labels-idx1-ubyte", lambda data: data[:-1], "t10k-labels.* is cut short"),
         ("t10k-labels-idx1-ubyte", lambda _: idx(np.zeros(19)), "20 images and 19 labels"),
         ("t10k-labels-idx1-ubyte", lambda _: idx(np.full(20, 10)), "up to 10"),
@@ -188,20 +192,19 @@ def test_unreadable_data_gets_one_line(name, damage, cause, tmp_path, error_of):
 
 
 def test_without_any_data_it_says_what_to_install(tmp_path, monkeypatch, error_of):
-    monkeypatch.setattr(_fashion_mnist, "DEBIAN_DIR", tmp_path / "absent")
+    monkeypatch.setattr(harness.data, "DEBIAN_FASHION_MNIST", tmp_path / "absent")
     assert "apt-get install dataset-fashion-mnist" in error_of(f"--output_dir={tmp_path}")
 
 
 def test_kerass_copy_gives_the_same_splits_as_the_files(tmp_path, monkeypatch):
-    train, validation, test = splits = _fashion_mnist.load(write_data(tmp_path))
-    images = np.concatenate([train.images, validation.images])[..., 0]
-    labels = np.concatenate([train.labels, validation.labels])
-    download = (images, labels), (test.images[..., 0], test.labels)
+    train, validation, test = splits = harness.fashion_mnist(write_data(tmp_path))
+    images, labels = map(np.concatenate, zip(train, validation, strict=True))
+    download = (images[..., 0], labels), (test[0][..., 0], test[1])
     monkeypatch.setattr(keras.datasets.fashion_mnist, "load_data", lambda: download)
-    monkeypatch.setattr(_fashion_mnist, "DEBIAN_DIR", tmp_path / "absent")
-    for actual, expected in zip(_fashion_mnist.load(None), splits, strict=True):
-        np.testing.assert_array_equal(actual.images, expected.images, strict=True)
-        np.testing.assert_array_equal(actual.labels, expected.labels, strict=True)
+    monkeypatch.setattr(harness.data, "DEBIAN_FASHION_MNIST", tmp_path / "absent")
+    for actual, expected in zip(harness.fashion_mnist(None), splits, strict=True):
+        np.testing.assert_array_equal(actual[0], expected[0], strict=True)
+        np.testing.assert_array_equal(actual[1], expected[1], strict=True)
 
 
 def test_a_missing_extra_is_reported_before_any_work(tmp_path, monkeypatch, error_of):

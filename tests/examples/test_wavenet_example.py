@@ -5,7 +5,7 @@ import soundfile
 from example_runs import metrics_in, run
 
 import layers_lib as ll
-from layers_lib.examples import _audio, wavenet
+from layers_lib.examples import wavenet
 
 EXAMPLE = wavenet
 
@@ -16,9 +16,9 @@ def tone(rate):
 
 @pytest.mark.slow
 def test_a_short_run_learns_real_speech(tmp_path, require):
-    require(_audio.DEBIAN_DIR.is_dir(), "apt-get install asterisk-core-sounds-en-wav")
+    require(wavenet.DEBIAN_DIR.is_dir(), "apt-get install asterisk-core-sounds-en-wav")
     short = "--width=8", "--epochs=1", "--train_examples=800", "--learning_rate=0.02"
-    digits = f"--audio={_audio.DEBIAN_DIR / 'digits'}"
+    digits = f"--audio={wavenet.DEBIAN_DIR / 'digits'}"
     assert run(wavenet, f"--output_dir={tmp_path}", digits, *short, "--generate=300") == 0
 
     metrics = metrics_in(tmp_path)
@@ -27,14 +27,16 @@ def test_a_short_run_learns_real_speech(tmp_path, require):
     assert (len(audio), rate) == (300, 8000) and audio.std() > 0
 
     # The score is that of one pass over all the test samples.
-    test = _audio.load(_audio.DEBIAN_DIR / "digits", 8000)[-1].astype("float32")[None, :, None]
+    test = wavenet.load(wavenet.DEBIAN_DIR / "digits", 8000)[-1].astype("float32")[None, :, None]
     silence = wavenet.RECEPTIVE_FIELD
     model = keras.models.load_model(tmp_path / "model.keras")
     mixtures = model(np.pad(test[:, :-1], [(0, 0), (silence + 1, 0), (0, 0)]))[:, silence:]
-    nats = ll.discretized_mix_logistic_loss(test, mixtures, **wavenet.LEVELS)
+    nats = keras.ops.convert_to_numpy(
+        ll.discretized_mix_logistic_loss(test, mixtures, **wavenet.LEVELS)
+    )
     assert metrics["test_bits_per_sample"] == pytest.approx(np.mean(nats) / np.log(2), 1e-4)
 
-    cached, recomputed = (wavenet.generator(model, 60, cached=c)(3) for c in (True, False))
+    cached, recomputed = (wavenet.Generator(model, 60, cached=c).samples(3) for c in (True, False))
     np.testing.assert_allclose(cached, recomputed, atol=2)
 
 
@@ -45,7 +47,7 @@ def test_a_short_run_learns_real_speech(tmp_path, require):
 def test_every_kind_of_wav_reads_the_same(subtype, rate, channels, tmp_path):
     spread = np.linspace(0.5, 1.5, channels) if channels > 1 else 1
     soundfile.write(tmp_path / "a.WAV", tone(rate)[:, None] * spread, rate, subtype)
-    samples = _audio.read(tmp_path / "a.WAV", 8000) / 32768
+    samples = wavenet.read(tmp_path / "a.WAV", 8000) / 32768
     np.testing.assert_allclose(samples[50:-50], tone(8000)[50:-50], atol=0.01)
 
 
@@ -53,7 +55,7 @@ def test_one_long_file_is_split_and_keeps_every_bit(tmp_path):
     samples = np.arange(-32768, 32768).astype(np.int16)
     soundfile.write(tmp_path / "ALL.WAV", samples, 8000)
     (tmp_path / "notes.txt").touch()
-    np.testing.assert_array_equal(np.sort(np.concatenate(_audio.load(tmp_path, 8000))), samples)
+    np.testing.assert_array_equal(np.sort(np.concatenate(wavenet.load(tmp_path, 8000))), samples)
 
 
 def test_unreadable_audio_gets_one_line(tmp_path, error_of, monkeypatch):
@@ -67,7 +69,7 @@ def test_unreadable_audio_gets_one_line(tmp_path, error_of, monkeypatch):
     assert "not empty" in error_of(*flags)
     soundfile.write(tmp_path / "a.wav", [0.1, 0.2], 8000)
     assert "too short" in error_of(*flags)
-    monkeypatch.setattr(_audio, "DEBIAN_DIR", tmp_path / "absent")
+    monkeypatch.setattr(wavenet, "DEBIAN_DIR", tmp_path / "absent")
     assert "apt-get install asterisk" in error_of(flags[1])
     assert not (tmp_path / "out").exists()
 
@@ -76,5 +78,5 @@ def test_most_samples_are_for_training_whatever_the_files_lengths(tmp_path):
     for name, length in (("a", 80), ("b\udce9", 48_000), ("c", 80)):  # One name is not UTF-8.
         with (tmp_path / f"{name}.wav").open("wb") as file:
             soundfile.write(file, np.random.uniform(-1, 1, length), 8000, format="WAV")
-    train, _, test = _audio.load(tmp_path, 8000)
-    assert len(train) > 0.85 * 48_160 and _audio.flac_bits_per_sample(test, 88_201) > 15
+    train, _, test = wavenet.load(tmp_path, 8000)
+    assert len(train) > 0.85 * 48_160 and wavenet.flac_bits_per_sample(test, 88_201) > 15

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import layers_lib as ll
-from layers_lib.examples import _program, _run, _training
+from layers_lib.examples import harness
 
 PIXELS = np.random.default_rng(0).integers(256, size=(48, 6, 6, 1)).astype(np.float32)
 PIXELS *= np.linspace(0.1, 1, 48)[:, None, None, None]  # So that the replicas' statistics differ.
@@ -26,6 +25,8 @@ def compiled_model():
     block = keras.Sequential([ll.LayerNorm(), ll.WeightNorm(ll.Conv(8, 1, activation="tanh"))])
     x = ll.LayerNorm()(x + ll.Recompute(block)(x))
     model = keras.Model(pixels, ll.Conv(ll.mix_logistic_parameter_count(2, 1), 1)(x))
+    if keras.backend.backend() == "jax":
+        model(PIXELS[:16], training=True)
     # Unlike Adam, momentum shows a gradient that is wrongly scaled.
     optimizer = keras.optimizers.SGD(0.02, momentum=0.9)
     model.compile(optimizer, ll.DiscretizedMixLogisticLoss(), metrics=[ll.BitsPerDim()])
@@ -33,6 +34,10 @@ def compiled_model():
 
 
 def note_shake_shakes_noise():
+    import tensorflow as tf
+
+    if not tf.distribute.has_strategy():
+        return
     strategy = tf.distribute.get_strategy()
     layer, branches = ll.ShakeShake(seed=0), [tf.zeros((8, 1)), tf.ones((8, 1))]
     layer.build([(8, 1)] * 2)
@@ -49,21 +54,22 @@ def main():
         return (PIXELS[rng.permutation(40)],) * 2
 
     def model():
-        if "NOISE_FILE" in os.environ and tf.distribute.has_strategy():
+        if "NOISE_FILE" in os.environ:
             note_shake_shakes_noise()
         return compiled_model()
 
-    def finish(_, history: _training.History, __):
+    def finish(_, history, __):
         return {"bits": history[-1]["val_bits_per_dim"]}
 
     validation = (PIXELS[40:],) * 2
-    _run.carry_out(
-        _run.Experiment("tiny", [PIXELS], model, draw_epoch, validation, finish, "{bits} bits.")
+    harness.carry_out(
+        harness.Experiment("tiny", [PIXELS], [], model, draw_epoch, validation, finish, "{bits}.")
     )
 
 
 def run():
-    _program.run(main, epochs=4, batch_size=16)
+    harness.define_flags(epochs=4, batch_size=16, learning_rate=1.0)
+    harness.run(main)
 
 
 if __name__ == "__main__":

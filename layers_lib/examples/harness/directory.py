@@ -3,40 +3,39 @@
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from layers_lib.examples._program import ExampleError
+from layers_lib.examples.harness.program import ExampleError
 
 SETTINGS = "settings.json"
-CHECKPOINT = "checkpoint.npz"
-METRICS = "metrics.json"
 
 
 @contextlib.contextmanager
-def claim(path: Path, settings: Mapping[str, Any], results: Sequence[str]) -> Iterator[None]:
+def claimed(path: Path, settings: Mapping[str, Any], results: Sequence[str]) -> Iterator[None]:
     """Holds `path` for the run that `settings` identify, unless it belongs to another.
 
     Args:
         path: A directory, created if it is missing.
         settings: Everything that decides the result, as JSON values.
-        results: The names of the files that the run will write, besides this module's own.
+        results: The names of the files that the run will write.
     """
+    import filelock
+
     try:
         path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(path / ".lock").acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise ExampleError(f"Another run is using --output_dir={path}.") from error
     except OSError as error:
         raise ExampleError(f"Cannot use --output_dir={path} as a directory: {error}") from error
-    with _locked(path):
+    with lock:
         if (path / SETTINGS).exists():
             _check_same_run(path, settings)
+        elif taken := [path / name for name in results if (path / name).exists()]:
+            raise ExampleError(f"{taken[0]} would be overwritten. Choose another --output_dir.")
         else:
-            for name in (METRICS, CHECKPOINT, *results):
-                if (path / name).exists():
-                    raise ExampleError(
-                        f"{path / name} would be overwritten. Choose another --output_dir."
-                    )
             write_json(path / SETTINGS, settings)
         yield
 
@@ -53,24 +52,6 @@ def _check_same_run(path: Path, settings: Mapping[str, Any]) -> None:
             f"{path} holds another run: {'; '.join(changes)}. "
             "Repeat its flags to resume it, or choose another --output_dir."
         )
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Keeps a second process out. The system releases the lock however this one ends."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            descriptor = os.open(path, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise ExampleError(f"Another run is using --output_dir={path}.") from error
-            except OSError:
-                pass  # Some network file systems have no locks.
-        yield
 
 
 @contextlib.contextmanager
