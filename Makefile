@@ -28,7 +28,7 @@ test: $(VENV)
 # The library on Keras's other backends, with TensorFlow hidden.
 test-backends: $(FRAMEWORKS)
 	for backend in $(BACKENDS); do \
-		KERAS_BACKEND=$$backend CONFORMANCE_PROFILE=$(PROFILE) $(BIN)/pytest tests/backends \
+		KERAS_BACKEND=$$backend CONFORMANCE_PROFILE=$(PROFILE) $(BIN)/pytest tests/backends tests/transformer \
 			--numprocesses=auto --maxprocesses=4 --dist=worksteal \
 			$(if $(filter ci,$(PROFILE)),-m "not slow") $(FLAGS) || exit 1; \
 	done
@@ -56,6 +56,7 @@ record: $(VENV)
 bench: $(VENV)
 	PYTHONPATH=tools:$$PYTHONPATH $(BIN)/python -m benchmarks.overview $(FLAGS)
 
+bench-backends: BACKENDS = tensorflow torch jax
 bench-backends: $(FRAMEWORKS)
 	for backend in $(BACKENDS); do \
 		KERAS_BACKEND=$$backend PYTHONPATH=tools $(BIN)/python -m benchmarks.backends $(FLAGS) || exit 1; \

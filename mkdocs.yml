@@ -13,6 +13,7 @@ nav:
       - The conformance tool: conformance.md
       - PyTorch and JAX: kernels.md
   - Backends: backends.md
+  - Transformers: transformers.md
   - Saving memory: memory.md
   - Decoding: decoding.md
   - Inside training: insight.md

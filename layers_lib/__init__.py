@@ -4,7 +4,10 @@ from layers_lib import _backends  # noqa: F401  Must come first: it checks Keras
 
 # isort: split
 from layers_lib import research
-from layers_lib.attention import AdditiveAttention
+from layers_lib.attention.additive import AdditiveAttention
+from layers_lib.attention.dot_product import dot_product_attention
+from layers_lib.attention.multi_head import Attention
+from layers_lib.blocks.experts import MixtureOfExperts
 from layers_lib.blocks.feed_forward import FeedForward
 from layers_lib.blocks.gated_residual import GatedResidualBlock
 from layers_lib.blocks.residual import Residual
@@ -34,9 +37,11 @@ from layers_lib.memory.function import recompute_grad
 from layers_lib.memory.model import recompute_model
 from layers_lib.memory.reversible import ReversibleStack
 from layers_lib.memory.stack import RecomputeStack
+from layers_lib.memory.trainer import low_memory_trainer
 from layers_lib.memory.wrapper import Recompute
 from layers_lib.normalization.group_normalization import GroupNorm, InstanceNorm
 from layers_lib.normalization.layer_normalization import LayerNorm, layer_norm
+from layers_lib.normalization.rms_normalization import RMSNorm, rms_norm
 from layers_lib.normalization.weight_normalization import WeightNorm
 from layers_lib.recurrent import SRU
 from layers_lib.regularization.cutout import Cutout
@@ -45,6 +50,7 @@ from layers_lib.regularization.dropout import Dropout
 from layers_lib.regularization.shake_drop import ShakeDrop
 from layers_lib.regularization.shake_shake import ShakeShake
 from layers_lib.sampling.categorical import sample_categorical
+from layers_lib.sequence.rotary import rotary_embedding
 from layers_lib.sequence.shift import shift
 from layers_lib.sequence.timing import AddTimingSignal, timing_signal
 from layers_lib.sets import GlobalPool
@@ -53,6 +59,7 @@ __all__ = [
     "SRU",
     "AddTimingSignal",
     "AdditiveAttention",
+    "Attention",
     "BitsPerDim",
     "Conv",
     "ConvBlock",
@@ -71,8 +78,10 @@ __all__ = [
     "InstanceNorm",
     "LayerNorm",
     "MaskedConv",
+    "MixtureOfExperts",
     "PartialConv",
     "Pool",
+    "RMSNorm",
     "Recompute",
     "RecomputeStack",
     "Residual",
@@ -85,13 +94,17 @@ __all__ = [
     "chunked_cross_entropy",
     "cross_entropy",
     "discretized_mix_logistic_loss",
+    "dot_product_attention",
     "find_nonfinite",
     "gaussian_kl_divergence",
     "layer_norm",
+    "low_memory_trainer",
     "mix_logistic_parameter_count",
     "recompute_grad",
     "recompute_model",
     "research",
+    "rms_norm",
+    "rotary_embedding",
     "sample_categorical",
     "sample_discretized_mix_logistic",
     "shift",

@@ -64,8 +64,9 @@ class SRU(Affine):
         `Float[batch time new_depth]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` returns a cell of zeros,
-            `[batch, units]`. Giving `step_shape`, which is `(depth,)`, builds an unbuilt layer.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` returns a
+            cell of zeros, `[batch, units]`. Giving `step_shape`, which is `(depth,)`, builds an
+            unbuilt layer.
         step: `step(x, state, *, mask=None)` runs one or more steps from any cell, and returns
             `(y, state)`. Gradients flow through both states.
 
@@ -161,7 +162,9 @@ class SRU(Affine):
         is_reversed = self.go_backwards and previous_mask is not None
         return ops.flip(previous_mask, 1) if is_reversed else previous_mask
 
-    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
+    def initial_state(
+        self, batch_size: Any, *, step_shape: Any = None, max_length: int | None = None
+    ) -> Any:
         """Returns the cell before the first step."""
         self._require_forwards()
         shape = sequence_shape(self, self._built_shape, step_shape)

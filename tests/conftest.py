@@ -1,4 +1,4 @@
-"""`tests/backends` runs with KERAS_BACKEND=jax or torch, and all the rest on TensorFlow."""
+"""`backends` runs with KERAS_BACKEND=jax or torch, `transformer` with any, the rest without."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ if os.environ.setdefault("KERAS_BACKEND", "tensorflow") == "tensorflow":
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
 else:
-    collect_ignore = [p.name for p in Path(__file__).parent.iterdir() if p.name != "backends"]
+    collect_ignore = list({*os.listdir(Path(__file__).parent)} - {"backends", "transformer"})
     sys.modules["tensorflow"] = None  # As if it were not installed.
 
 import keras

@@ -45,7 +45,9 @@ class DecodingConvolution(LayerWithLayout):
         x = zeroed(self._layout.to_last(ops.cast(inputs, self.compute_dtype)), mask)
         return self._outputs(x, windows, shape_of(inputs))
 
-    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
+    def initial_state(
+        self, batch_size: Any, *, step_shape: Any = None, max_length: int | None = None
+    ) -> Any:
         """Returns the state before the first step: the zeros of the causal padding."""
         shape = sequence_shape(self, self._built_shape, step_shape)
         time = _causal(self._windows(shape)[0])

@@ -14,6 +14,7 @@ from layers_lib._backends.private_keras.models import call_off_graph
 from layers_lib._core import ragged
 from layers_lib._core.dtypes import wide_dtype
 from layers_lib._core.kernels import Kernel, check_known, kernels_of
+from layers_lib._core.keywords import require_taken, taken_by
 from layers_lib._core.masks import with_mask
 from layers_lib._core.wrapping import inherited_policy, require_built, require_decoder, unlinked
 
@@ -76,19 +77,27 @@ class KernelWrapper(keras.layers.Layer):
             kernel.variable.assign(ops.cast(value, kernel.variable.dtype))
         return plain
 
-    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
+    def _inner_layers(self) -> list[Any]:
+        return [self.layer]
+
+    def initial_state(
+        self, batch_size: Any, *, step_shape: Any = None, max_length: int | None = None
+    ) -> Any:
         """Returns the state before the first step."""
         require_decoder("`layer`", self.layer)
-        state = self.layer.initial_state(batch_size, step_shape=step_shape)
+        limit = taken_by(self.layer, "initial_state", max_length=max_length)
+        state = self.layer.initial_state(batch_size, step_shape=step_shape, **limit)
         if not self.built:
             self.build(self.layer.get_build_config()["input_shape"])
         return state
 
-    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
+    def step(self, x: Any, state: Any, *, mask: Any = None, **keywords: Any) -> tuple[Any, Any]:
         """Returns the outputs for the next steps, `x`, and the state after them."""
         require_decoder("`layer`", self.layer)
         require_built(self)
-        y, state = self._stand_in(self._values(False)).step(x, state, mask=mask)
+        require_taken(self, "step", keywords)
+        keywords = taken_by(self.layer, "step", **keywords)
+        y, state = self._stand_in(self._values(False)).step(x, state, mask=mask, **keywords)
         return y, state
 
     def compute_output_spec(self, inputs: Any, mask: Any = None, **kwargs: Any) -> Any:

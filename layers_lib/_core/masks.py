@@ -43,14 +43,14 @@ def common_mask(masks: Any) -> Any:
     return functools.reduce(ops.logical_and, present) if present else None
 
 
-def checked_mask(mask: Any, inputs: Any, layout: Layout = CHANNELS_LAST) -> Any:
+def checked_mask(mask: Any, inputs: Any, layout: Layout = CHANNELS_LAST, name: str = "mask") -> Any:
     """Returns `mask` as booleans. Broadcasting one of another shape would hide a mistake."""
     mask = ops.cast(mask, "bool")
     positions = layout.shape_to_last(shape_of(inputs))[:-1]
     if not can_be_equal(positions, shape_of(mask)):
         raise ValueError(
-            f"`mask` must have the shape of `inputs` without its channels, {positions}. "
-            f"Received: mask of shape {shape_of(mask)}"
+            f"`{name}` must have the shape of its inputs without their channels, {positions}. "
+            f"Received: {name} of shape {shape_of(mask)}"
         )
     return mask
 

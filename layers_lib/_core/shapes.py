@@ -74,3 +74,17 @@ def is_batch_shape(shape: Any) -> bool:
 def is_among(axis: int, axes: Sequence[int]) -> bool:
     """Under `torch.compile`, `in` is silently false for a number that it has made symbolic."""
     return any(axis == each for each in axes)
+
+
+def lesser(a: Any, b: Any) -> Any:
+    """The smaller of two sizes, as a number if both are."""
+    return ops.minimum(a, b) if ops.is_tensor(a) or ops.is_tensor(b) else min(a, b)
+
+
+def greater(a: Any, b: Any) -> Any:
+    return ops.maximum(a, b) if ops.is_tensor(a) or ops.is_tensor(b) else max(a, b)
+
+
+def is_unknowable(*sizes: Any) -> bool:
+    """Whether any size is a symbol of JAX's, as when Keras infers shapes. It has no value yet."""
+    return not all(isinstance(size, int) or ops.is_tensor(size) for size in sizes)

@@ -83,7 +83,12 @@ def copy_of(layer: Any, name: str) -> Any:
 
 def is_stepwise(part: Template, input_shape: tuple[int | None, ...]) -> bool:
     """Whether `part` treats each step of channels-last inputs alone, and all alike."""
-    if part.layout == CHANNELS_LAST and part.source in ("layer", "batch", *_KERAS_ACTIVATIONS):
+    if part.layout == CHANNELS_LAST and part.source in (
+        "layer",
+        "rms",
+        "batch",
+        *_KERAS_ACTIVATIONS,
+    ):
         return True
     return in_isolation(_measure_stepwise, Probe(part), input_shape)
 

@@ -87,8 +87,8 @@ def exact_sum(terms: Sequence[Any]) -> Any:
 
 @specialized("tensors")
 def product(a: Any, b: Any, *, transpose_a: bool = False, transpose_b: bool = False) -> Any:
-    """Multiplies two matrices, with no copy for a transpose."""
-    return (a.T if transpose_a else a) @ (b.T if transpose_b else b)
+    """Multiplies two matrices or stacks of them, with no copy for a transpose."""
+    return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
 
 
 @specialized("tensors")

@@ -56,8 +56,8 @@ class FeedForward(Block):
         `Float[batch time new_depth]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding, as in
-            `Conv`. The state is a tuple with each convolution's.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding, as in `Conv`. The state is a tuple with each convolution's.
         step: `step(x, state, *, mask=None)` returns `(y, state)`, with no dropout.
 
     Raises:
@@ -158,7 +158,9 @@ class FeedForward(Block):
     def _convolutions(self) -> list[Any]:
         return [part for part in (self.hidden_layer, self.output_layer) if isinstance(part, Conv)]
 
-    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> tuple[Any, ...]:
+    def initial_state(
+        self, batch_size: Any, *, step_shape: Any = None, max_length: int | None = None
+    ) -> tuple[Any, ...]:
         """Returns the state before the first step."""
         shape = sequence_shape(self, self._built_shape, step_shape)
         check_stepwise("activation", self._activation, (*shape[:-1], self.hidden_units))

@@ -55,8 +55,9 @@ class GatedResidualBlock(Block, LayerWithLayout):
         `Float[batch height width channels]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding row by row,
-            as in `Conv`. `step_shape` is that of `x`, and builds an unbuilt block for `x` alone.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding row by row, as in `Conv`. `step_shape` is that of `x`, and builds an unbuilt
+            block for `x` alone.
         step: `step(x, state, *, mask=None)` returns `(y, state)`, with no dropout. Its `x` is the
             next rows of `inputs`.
 
@@ -145,7 +146,9 @@ class GatedResidualBlock(Block, LayerWithLayout):
         value, gate = ops.split(h, 2, -1)
         return self._layout.from_last(exact_sum([x, value * ops.sigmoid(gate)]))
 
-    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> tuple[Any, ...]:
+    def initial_state(
+        self, batch_size: Any, *, step_shape: Any = None, max_length: int | None = None
+    ) -> tuple[Any, ...]:
         """Returns the state before the first step."""
         shape = sequence_shape(self, self._built_shape, step_shape)
         shape = _doubled(self._layout.shape_to_last(shape))

@@ -15,6 +15,7 @@ from layers_lib._core import ragged
 from layers_lib._core.arguments import boolean
 from layers_lib._core.decoding import Stepper, sequence_shape, step_shape_of
 from layers_lib._core.dtypes import dtype_of
+from layers_lib._core.keywords import require_taken, taken_by
 from layers_lib._core.layout import CHANNELS_LAST, layout_of
 from layers_lib._core.masks import mask_of, with_mask
 from layers_lib._core.ragged import is_ragged
@@ -59,9 +60,10 @@ class Residual(keras.layers.Layer):
         `Float[batch time depth]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding, as in
-            `Conv`. The state is that of `layer`.
-        step: `step(x, state, *, mask=None)` returns `(y, state)`, with no dropout.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding, as in `Conv`. The state is that of `layer`.
+        step: `step(x, state, *, mask=None, **call_keywords)` returns `(y, state)`, with no dropout.
+            `layer` gets the keywords that it takes.
 
     Raises:
         TypeError: If `layer` is not a Keras layer.
@@ -185,21 +187,30 @@ class Residual(keras.layers.Layer):
             added = added * ops.cast(self.gate, x.dtype)
         return exact_sum([x, added])
 
-    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> Any:
+    def _inner_layers(self) -> list[Any]:
+        return [self.layer]
+
+    def initial_state(
+        self, batch_size: Any, *, step_shape: Any = None, max_length: int | None = None
+    ) -> Any:
         """Returns the state before the first step."""
         require_decoder("`layer`", self.layer)
         shape = sequence_shape(self, self._built_shape, step_shape)
         if self._norm:
             check_stepwise("norm", self._norm, self._layout.shape_to_last(shape))
-        return self.layer.initial_state(batch_size, step_shape=step_shape_of(self, shape))
+        limit = taken_by(self.layer, "initial_state", max_length=max_length)
+        return self.layer.initial_state(batch_size, step_shape=step_shape_of(self, shape), **limit)
 
-    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, Any]:
+    def step(self, x: Any, state: Any, *, mask: Any = None, **keywords: Any) -> tuple[Any, Any]:
         """Returns the outputs for the next steps, `x`, and the state after them."""
         require_decoder("`layer`", self.layer)
         require_built(self)
+        require_taken(self, "step", keywords)
+        keywords = taken_by(self.layer, "step", **keywords)
         mask = mask_of(x, mask)
         stepper = Stepper([state], 1)
-        y = self._run(x, mask, functools.partial(stepper, self.layer, mask=mask), training=False)
+        branch = functools.partial(stepper, self.layer, mask=mask, **keywords)
+        y = self._run(x, mask, branch, training=False)
         return y, stepper.after[0]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

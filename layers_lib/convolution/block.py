@@ -48,7 +48,8 @@ class ConvBlock(LayerWithLayout):
         dilation_rates: One number for all the convolutions, or an entry for each, like
             `kernel_sizes`.
         separable: Whether the convolutions are depthwise separable.
-        norm: `"layer"` for `LayerNorm`, `"group"` for `GroupNorm` with its 8 groups, `"instance"`
+        norm: `"layer"` for `LayerNorm`, `"rms"` for `RMSNorm`,
+            `"group"` for `GroupNorm` with its 8 groups, `"instance"`
             for `InstanceNorm`, `"batch"` for Keras's `BatchNormalization`, a layer, or `None`. Each
             convolution gets a new layer with the same config and the block's dtype policy. Keras's
             batch norm keeps moving statistics for each replica, and its batch statistics span all
@@ -78,8 +79,8 @@ class ConvBlock(LayerWithLayout):
         `Float[batch *new_space {filters}]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding along axis 1,
-            as in `Conv`. The state is a tuple with each convolution's.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding along axis 1, as in `Conv`. The state is a tuple with each convolution's.
         step: `step(x, state, *, mask=None)` returns `(y, state)`, as in `Conv`. `y` is what the
             full pass gives at inference.
 
@@ -252,7 +253,9 @@ class ConvBlock(LayerWithLayout):
             )
         return self._layout.from_last(x)
 
-    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> tuple[Any, ...]:
+    def initial_state(
+        self, batch_size: Any, *, step_shape: Any = None, max_length: int | None = None
+    ) -> tuple[Any, ...]:
         """Returns the state before the first step. The class's docstring has the details."""
         shape = sequence_shape(self, self._built_shape, step_shape)
         shape, state = self._layout.shape_to_last(shape), []

@@ -54,8 +54,8 @@ class MaskedConv(Affine, DecodingConvolution):
         `Float[batch *space {filters}]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding row by row,
-            as in `Conv`.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding row by row, as in `Conv`.
         step: `step(x, state, *, mask=None)` returns `(y, state)` for the next rows. To sample a
             row, step from one state again as each of its values is filled in.
 

@@ -19,7 +19,7 @@ from keras import ops
 from layers_lib._backends import specialized
 from layers_lib._core.tensors import constant, exact_sum, largest
 from layers_lib.losses._logistic_grid import place
-from layers_lib.losses.logistic_mixture import Mixture, locate, pairs_into
+from layers_lib.losses.logistic_mixture import Columns, Mixture, locate, pairs_into
 
 # How far the outer edges of the lowest and highest bins are moved. Infinity would give `0 * inf`.
 _FAR = 1e37
@@ -52,16 +52,25 @@ class _Kernel:
     floor: float
     wide: str
     on_cpu: bool = False
+    far: float = _FAR
+    radii: tuple[float, float] = _MIN_RADIUS, _MAX_RADIUS
+
+    def columns(self, size: int, channels: int) -> Columns:
+        return locate(self.layout, size, channels)
+
+    def places(self, level: Any) -> tuple[Any, Any]:
+        """Returns each level's place in two terms, the second NaN for a level of -1."""
+        coarse, fine = place(level, self.top, self.wide)
+        return coarse, ops.where(level >= 0, fine, math.nan)
 
     def score(self, parameters: Any, level: Any) -> tuple[Any, Callable[[Any], Any]]:
         """Returns each position's loss, and a function from its cotangent to its gradient."""
         channels, half_bin = level.shape[1], 1 / self.top
-        columns = locate(self.layout, parameters.shape[1], channels)
+        columns = self.columns(parameters.shape[1], channels)
         logits, means, raw_log_scales, raw_coefficients = (
             ops.cast(x, self.wide) for x in _gather_columns(parameters, columns)
         )
-        coarse, fine = place(level, self.top, self.wide)
-        places = ops.concatenate([coarse, ops.where(level >= 0, fine, math.nan)], 1)
+        places = ops.concatenate(self.places(level), 1)
         coarse, fine = _gather_columns(places, np.arange(2 * channels).reshape(2, channels, 1))
         x = coarse + fine
         past_top, past_bottom = (ops.cast(coarse == end, x.dtype) * _FAR for end in (1, -1))

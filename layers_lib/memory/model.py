@@ -24,7 +24,7 @@ _PER_CROSSING = 0.1  # Among cuts that keep as much, prefers those that less cro
 _STOCK_METHODS = ("call", "train_step", "test_step", "predict_step", "compute_loss")
 
 
-def _graph_of(layer: Any) -> Any:
+def graph_of(layer: Any) -> Any:
     """Returns the functional model whose graph is all that `layer` does, or `None`."""
     graph = functional_graph(layer)
     stock = keras.Sequential if isinstance(layer, keras.Sequential) else GraphModel
@@ -40,7 +40,7 @@ def _size(tensor: Any) -> int:
 
 def _work(node: Any) -> int:
     """Returns the size of all that a node's layer, and any layers in its graph, put out."""
-    graph = _graph_of(node.operation)
+    graph = graph_of(node.operation)
     if graph is None:
         return sum(map(_size, node.outputs))
     return sum(map(_work, graph_nodes(graph)))
@@ -107,7 +107,7 @@ class _Schedule:
         self._nested = {
             index: RecomputedModel.sharing(node.operation)
             for index, node in enumerate(self._nodes)
-            if work[index] > sum(work) / 4 and _graph_of(node.operation) is not None
+            if work[index] > sum(work) / 4 and graph_of(node.operation) is not None
         }
         work = [0 if index in self._nested else size for index, size in enumerate(work)]
         cuts = _cuts(self._inputs, self._nodes, self._last_uses, work) if self._nodes else []
@@ -165,7 +165,7 @@ def recompute_model(model: keras.Model) -> keras.Model:
         >>> recompute_model(keras.Sequential([keras.Input((2,)), dense]))(np.array([[1.0, 2.0]]))
         [[3.000]]
     """
-    if _graph_of(model) is None:
+    if graph_of(model) is None:
         raise TypeError(
             "`model` must be a functional model, or a Sequential one that is built, with no code "
             "or weights beyond its graph. In a subclass, wrap the blocks in `Recompute`. "

@@ -12,17 +12,23 @@ from layers_lib._backends.private_keras import sharing
 from layers_lib._backends.private_keras.models import call_off_graph
 from layers_lib._core.arguments import whole_number
 from layers_lib._core.decoding import Stepper, shape_of_steps, step_shape_of
+from layers_lib._core.keywords import require_taken, taken_by
 from layers_lib._core.masks import with_mask
 from layers_lib._core.ragged import is_ragged
 from layers_lib._core.shapes import is_shape, shape_of
+from layers_lib._core.tensors import as_tensor
 from layers_lib._core.wrapping import require_decoder, unlinked
 from layers_lib.memory import _plan
 from layers_lib.memory._blocks import are_layers
 
 
-def _in_turn(blocks: Sequence[Callable[..., Any]], x: Any) -> Any:
+def _called(block: Any, x: Any, **keywords: Any) -> Any:
+    return block(x, **keywords)
+
+
+def _in_turn(blocks: Sequence[Any], call: Callable[..., Any], x: Any, keywords: Any) -> Any:
     for block in blocks:
-        x = block(x)
+        x = call(block, x, **taken_by(block, "call", **keywords))
     return x
 
 
@@ -48,6 +54,7 @@ class RecomputeStack(keras.Layer):
 
     Call arguments:
         inputs: `Float[batch *positions depth]`. With no budget, whatever the first block takes.
+            Any other keyword, such as `segments`, goes to each block that takes it.
         mask: `Bool[batch *positions]`. Goes from block to block.
         training: Passed to the blocks.
 
@@ -55,10 +62,10 @@ class RecomputeStack(keras.Layer):
         `Float[batch *positions depth]`, or whatever else the last block returns.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding, as in
-            `Conv`. The state is a tuple with each block's.
-        step: `step(x, state, *, mask=None)` returns `(y, state)`, through each block's `step`.
-            Nothing is recomputed.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding, as in `Conv`. The state is a tuple with each block's.
+        step: `step(x, state, *, mask=None, **call_keywords)` returns `(y, state)`, through each
+            block's `step`. Nothing is recomputed.
 
     Raises:
         TypeError: If `blocks` is not a list of layers.
@@ -148,49 +155,64 @@ class RecomputeStack(keras.Layer):
             )
         return self.plan(self.budget_shape or shape_of(inputs)).segments
 
-    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
+    def call(
+        self, inputs: Any, mask: Any = None, training: bool | None = None, **keywords: Any
+    ) -> Any:
+        require_taken(self, "call", keywords)
         x = inputs
         if mask is not None and not keras.tree.is_nested(inputs):
             x = with_mask(inputs, mask)
         if backend.recomputation.needs_no_gradient():
-            return _in_turn(self.blocks, x)
+            return _in_turn(self.blocks, _called, x, keywords)
+        recomputed = backend.recomputation.call_recomputed
         for segment in self._segments(inputs):
             blocks = self.blocks[segment.start : segment.stop]
-            if segment.reruns == 2:
-                blocks = [
-                    functools.partial(backend.recomputation.call_recomputed, block)
-                    for block in blocks
-                ]
-            run = functools.partial(_in_turn, blocks)
-            x = backend.recomputation.call_recomputed(run, x) if segment.reruns else run(x)
+            run = functools.partial(
+                _in_turn, blocks, recomputed if segment.reruns == 2 else _called
+            )
+            x = recomputed(run, x, keywords) if segment.reruns else run(x, keywords)
         return x
 
-    def initial_state(self, batch_size: Any, *, step_shape: Any = None) -> tuple[Any, ...]:
+    def _inner_layers(self) -> list[Any]:
+        return self.blocks
+
+    def initial_state(
+        self, batch_size: Any, *, step_shape: Any = None, max_length: int | None = None
+    ) -> tuple[Any, ...]:
         """Returns the state before the first step."""
         state = []
         for block in self.blocks:
             require_decoder("each of `blocks`", block)
+            limit = taken_by(block, "initial_state", max_length=max_length)
             if step_shape is None:
-                state.append(block.initial_state(batch_size))
+                state.append(block.initial_state(batch_size, **limit))
             else:
-                state.append(block.initial_state(batch_size, step_shape=step_shape))
+                state.append(block.initial_state(batch_size, step_shape=step_shape, **limit))
                 output_shape = block.compute_output_shape(shape_of_steps(block, step_shape))
                 step_shape = step_shape_of(block, output_shape)
         return tuple(state)
 
-    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, tuple[Any, ...]]:
+    def step(
+        self, x: Any, state: Any, *, mask: Any = None, **keywords: Any
+    ) -> tuple[Any, tuple[Any, ...]]:
         """Returns the outputs for the next steps, `x`, and the state after them."""
-        x, stepper = with_mask(x, mask), Stepper(state, len(self.blocks))
+        require_taken(self, "step", keywords)
+        x = x if mask is None else with_mask(as_tensor(x), as_tensor(mask))
+        stepper = Stepper(state, len(self.blocks))
         for block in self.blocks:
-            x = stepper(block, x)
+            x = stepper(block, x, **taken_by(block, "step", **keywords))
         return x, stepper.after
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         return None  # The last block has attached the mask, if one is left.
 
-    def compute_output_spec(self, inputs: Any, mask: Any = None, training: Any = None) -> Any:
-        blocks = [functools.partial(call_off_graph, block) for block in self.blocks]
-        return keras.tree.map_structure(unlinked, _in_turn(blocks, inputs))
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: Any = None, **keywords: Any
+    ) -> Any:
+        require_taken(self, "call", keywords)
+        return keras.tree.map_structure(
+            unlinked, _in_turn(self.blocks, call_off_graph, inputs, keywords)
+        )
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         tensor = functools.partial(keras.KerasTensor, dtype=self.compute_dtype)

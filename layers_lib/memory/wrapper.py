@@ -126,6 +126,9 @@ class Recompute(keras.Layer):
         if not self._wrapped.built:
             self._wrapped.build_from_config({"input_shape": input_shape})
 
+    def _inner_layers(self) -> list[Any]:
+        return [self._wrapped]
+
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         return keras.tree.map_structure(unlinked, call_off_graph(self._wrapped, *args, **kwargs))
 

@@ -13,9 +13,11 @@ from layers_lib._core.templates import Probe, Template, copy_of, in_isolation
 from layers_lib._core.tensors import as_tensor
 from layers_lib.normalization.group_normalization import GroupNorm, InstanceNorm
 from layers_lib.normalization.layer_normalization import LayerNorm
+from layers_lib.normalization.rms_normalization import RMSNorm
 
 _NORMS = {
     "layer": LayerNorm,
+    "rms": RMSNorm,
     "group": GroupNorm,
     "instance": InstanceNorm,
     "batch": keras.layers.BatchNormalization,
@@ -34,7 +36,7 @@ class NormTemplate(Template):
     """Its source is an unbuilt layer, or the name of a norm."""
 
     @classmethod
-    def of_norm(cls, norm: Any) -> "NormTemplate":
+    def of_norm(cls, norm: Any, name: str = "norm") -> "NormTemplate":
         if isinstance(norm, dict):
             norm = keras.saving.deserialize_keras_object(norm)
         if isinstance(norm, keras.layers.Layer):
@@ -42,8 +44,8 @@ class NormTemplate(Template):
         if isinstance(norm, str) and norm.lower() in _NORMS:
             return cls(norm.lower())
         raise ValueError(
-            f"`norm` must be {', '.join(map(repr, _NORMS))}, a layer instance or None. "
-            f"Received: norm={norm!r}"
+            f"`{name}` must be {', '.join(map(repr, _NORMS))}, a layer instance or None. "
+            f"Received: {name}={norm!r}"
         )
 
     def as_norm_in(self, layout: Layout) -> "NormTemplate":
@@ -74,8 +76,8 @@ class NormTemplate(Template):
         return super().make(name, policy)
 
     def mask_for(self, layer: Any, mask: Any) -> Any:
-        """`LayerNorm`'s mask is of the leading axes."""
-        is_its_own = mask is not None and isinstance(layer, LayerNorm)
+        """The mask of `LayerNorm` and `RMSNorm` is of the leading axes."""
+        is_its_own = mask is not None and isinstance(layer, LayerNorm | RMSNorm)
         return ops.expand_dims(mask, self.layout.axis) if is_its_own else mask
 
     def serialized(self) -> Any:

@@ -72,8 +72,8 @@ class WeightNorm(KernelWrapper):
     Methods:
         fold: `fold()` returns a plain copy of `layer` that holds the normalized kernels, for
             inference.
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding, as in
-            `Conv`.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding, as in `Conv`.
         step: `step(x, state, *, mask=None)` returns `(y, state)`, through the `step` of `layer`.
 
     Raises:

@@ -37,8 +37,8 @@ class DropConnect(KernelWrapper):
 
     Methods:
         fold: `fold()` returns a plain copy of `layer`, for inference.
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding, as in
-            `Conv`.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding, as in `Conv`.
         step: `step(x, state, *, mask=None)` returns `(y, state)`, through the `step` of `layer`.
 
     Raises:

@@ -1,4 +1,4 @@
-"""Temperature and top-k sampling."""
+"""Temperature, top-k and nucleus sampling."""
 
 import functools
 import math
@@ -18,12 +18,13 @@ _BAD_DATA = {
     "logits": "`logits` must have no NaN, and at each position a value above -inf.",
     "temperature": "`temperature` must be finite and at least 0.",
     "top_k": "`top_k` must be whole and at least 1. To keep all classes, give their number.",
+    "top_p": "`top_p` must be above 0 and at most 1.",
 }
 
 
 @accepts_keras_tensors
 def sample_categorical(
-    logits: Any, *, temperature: Any = 1.0, top_k: Any = None, seed: Any = None
+    logits: Any, *, temperature: Any = 1.0, top_k: Any = None, top_p: Any = None, seed: Any = None
 ) -> Any:
     """Draws a class at each position, at a temperature and from the likeliest few.
 
@@ -39,6 +40,8 @@ def sample_categorical(
         top_k: `Int[#batch]`. How many classes to keep, given in the same ways. `None` keeps all,
             and so does any number from `classes` up. A Python number is the fastest: a tensor has
             all the classes sorted.
+        top_p: `Float[#batch]`. Given in the same ways. Of the classes that `top_k` leaves, it keeps
+            the fewest likeliest whose probabilities add up to this. `None` and 1 keep all.
         seed: A `keras.random.SeedGenerator`, which gives new samples at each call, or a whole
             number or an integer tensor of shape `[]` or `[2]`, which always give the same ones.
             All 64 bits of a seed count. `None` means Keras's global generator. Replicas draw
@@ -49,12 +52,14 @@ def sample_categorical(
 
     Raises:
         ValueError: If `logits` has no classes.
-        ValueError: If `temperature` or `top_k` is a number out of range. The first must be finite
-            and at least 0, and the second whole and at least 1.
-        ValueError: If `temperature` or `top_k` does not match the leading axes of `logits`.
+        ValueError: If `temperature`, `top_k` or `top_p` is a number out of range. The first must be
+            finite and at least 0, the second whole and at least 1, and the third in (0, 1].
+        ValueError: If `temperature`, `top_k` or `top_p` does not match the leading axes of
+            `logits`.
         ValueError: If `seed` is none of the above.
         InvalidArgumentError: If a position has NaN in its `logits` or nothing but `-inf`, or an
-            entry of `temperature` or `top_k` is out of range. Under XLA, that position gets -1.
+            entry of `temperature`, `top_k` or `top_p` is out of range. Under XLA, that position
+            gets -1.
 
     Examples:
         >>> sample_categorical([[1.0, 3.0, 3.0], [2.0, 0.0, 1.0]], temperature=0)
@@ -63,11 +68,14 @@ def sample_categorical(
         [1, 2]
         >>> np.unique(sample_categorical(np.zeros((99, 5)), top_k=2, seed=0))
         [0, 1]
+        >>> np.unique(sample_categorical(np.log([[0.2, 0.5, 0.3]] * 99), top_p=0.6, seed=0))
+        [1, 2]
         >>> sample_categorical([9.0, np.inf], temperature=100)
         1
 
     References:
         Fan, Lewis and Dauphin, 2018, "Hierarchical Neural Story Generation", arXiv:1805.04833.
+        Holtzman et al., 2019, "The Curious Case of Neural Text Degeneration", arXiv:1904.09751.
     """
     logits = as_tensor(logits)
     if not logits.ndim or logits.shape[-1] == 0:
@@ -99,6 +107,15 @@ def sample_categorical(
         kept = ops.cast(ops.arange(size), dtype) < top_k[..., None]
         logits = ops.where(kept, logits, -math.inf)
 
+    if isinstance(top_p, numbers.Real | str) and not 0 < real_number("top_p", top_p) <= 1:
+        raise ValueError(f"{_BAD_DATA['top_p']} Received: top_p={top_p!r}")
+    if top_p is not None:
+        top_p = _per_position("top_p", top_p, top)
+        valid["top_p"] = (top_p > 0) & (top_p <= 1)
+        if classes is None:
+            logits, classes = ops.top_k(logits, size)
+        logits = _nucleus(logits, *(x[..., None] for x in (top, temperature, top_p)))
+
     drawn = _gumbel_max(logits, top[..., None], temperature[..., None], seed)
     if classes is not None:
         drawn = ops.cast(ops.take_along_axis(classes, drawn[..., None], -1)[..., 0], "int32")
@@ -113,8 +130,19 @@ def _per_position(name: str, values: Any, like: Any) -> Any:
     return broadcast_like(name, values, like)
 
 
+def _gaps(logits: Any, top: Any) -> Any:
+    return ops.where(logits == top, ops.zeros_like(top), logits - top)  # `top` may be infinite.
+
+
+def _nucleus(descending: Any, top: Any, temperature: Any, top_p: Any) -> Any:
+    odds = ops.exp(_gaps(descending, top) / ops.where(temperature > 0, temperature, 1))
+    before = ops.cumsum(odds, -1) - odds
+    kept = (before < top_p * ops.sum(odds, -1, keepdims=True)) | (top_p == 1)
+    return ops.where(kept, descending, -math.inf)
+
+
 def _gumbel_max(logits: Any, top: Any, temperature: Any, seed: Any) -> Any:
-    gaps = ops.where(logits == top, ops.zeros_like(top), logits - top)  # `top` may be infinite.
+    gaps = _gaps(logits, top)
     gumbel = -ops.log(-ops.log(open_uniform(ops.shape(logits), seed, dtype_of(logits))))
     # In the order of `gaps / temperature + gumbel`, but no term grows and none is divided by 0.
     scores = gaps / ops.maximum(temperature, 1) + gumbel * ops.minimum(temperature, 1)

@@ -103,8 +103,9 @@ class SRU(Decoder):
         `Float[batch time new_depth]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` returns a cell of zeros,
-            `[batch, units]`. Giving `step_shape`, which is `(depth,)`, builds an unbuilt layer.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` returns a
+            cell of zeros, `[batch, units]`. Giving `step_shape`, which is `(depth,)`, builds an
+            unbuilt layer.
         step: `step(x, state, *, mask=None)` runs one or more steps from any cell, and returns
             `(y, state)`. Gradients flow through both states.
 

@@ -1,4 +1,4 @@
-"""A training step as a user of JAX or PyTorch writes it."""
+"""A training step as a user of each backend writes it."""
 
 import keras
 import numpy as np
@@ -18,6 +18,8 @@ def gradients(loss_of, x, variables=(), *, compiled=True):
     trained = [v for v in variables if v.trainable]
     others = [v for v in variables if not v.trainable]
     x = ops.convert_to_tensor(x)
+    if BACKEND == "tensorflow":
+        return _on_a_tape(loss_of, x, trained, others, compiled)
     if BACKEND == "torch":
         import torch
 
@@ -39,6 +41,24 @@ def gradients(loss_of, x, variables=(), *, compiled=True):
     values = [[v.value for v in group] for group in (trained, others)]
     (loss, state), (dx, dw) = (jax.jit(step) if compiled else step)(x, *values)
     return [np.asarray(each) for each in (loss, dx, *dw, *state)]
+
+
+def _on_a_tape(loss_of, x, trained, others, compiled):
+    import tensorflow as tf
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = loss_of(x)
+        sources = [x, *(v.value for v in trained)]
+        return loss, *tape.gradient(loss, sources, unconnected_gradients="zero")
+
+    before = [v.numpy() for v in others]
+    found = (tf.function(step, jit_compile=True) if compiled else step)(x)
+    results = [tf.convert_to_tensor(each).numpy() for each in (*found, *others)]
+    for variable, value in zip(others, before, strict=True):
+        variable.assign(value)
+    return results
 
 
 def assert_same(found, expected, tolerance=1e-5):

@@ -15,6 +15,7 @@ from example_runs import metrics_in, run
 from hand_loop import only_jax, only_torch
 from PIL import Image
 
+from layers_lib.examples import language_model
 from layers_lib.examples.harness import training
 
 RECORDS = Path(__file__).parents[1] / "compatibility/records"
@@ -36,6 +37,13 @@ def text(folder):
     return [f"--text={folder / 'a.txt'}", "--length=16", "--blocks=1", "--train_examples=4"]
 
 
+def checkpoint(folder):
+    import tiny_checkpoints
+
+    model = tiny_checkpoints.write(folder / "model", "llama")
+    return [f"--model={model}", *text(folder)[:2], "--prompt=Words", "--generate=3"]
+
+
 def fashion(folder):
     return [f"--data_dir={RECORDS / '1/shake_shake/data'}", "--batch_size=32"]
 
@@ -48,12 +56,18 @@ def fashion(folder):
         ("pixel_cnn", images, "test_bits_per_dim"),
         ("wavenet", audio, "test_bits_per_sample"),
         ("long_text", text, "test_bits_per_byte"),
+        ("language_model", checkpoint, "perplexity_after"),
     ],
 )
 def test_a_copy_of_an_example_runs(name, data, score, tmp_path):
     copy = shutil.copy(importlib.util.find_spec(f"layers_lib.examples.{name}").origin, tmp_path)
     (tmp_path / "tensorflow.py").write_text("raise ModuleNotFoundError(name='tensorflow')")
-    flags = [*data(tmp_path), "--width=2", "--epochs=1", f"--output_dir={tmp_path / 'out'}"]
+    flags = [
+        *data(tmp_path),
+        *["--width=2"] * (data is not checkpoint),
+        "--epochs=1",
+        f"--output_dir={tmp_path / 'out'}",
+    ]
     subprocess.run([sys.executable, copy, *flags], check=True)
     assert np.isfinite(metrics_in(tmp_path / "out")[score])
 
@@ -94,3 +108,11 @@ def test_two_devices_match_one(tmp_path):
 def test_what_a_strategy_lacks_is_named(strategy, saying, tmp_path, capsys):
     assert run(tiny_job, f"--strategy={strategy}", f"--output_dir={tmp_path}") == 1
     assert saying in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("variant", ["qwen3", pytest.param("mixtral", marks=pytest.mark.slow)])
+def test_a_checkpoint_gives_the_results_of_transformers(variant, tmp_path):
+    import tiny_checkpoints
+
+    folder = tiny_checkpoints.write(tmp_path, variant)
+    tiny_checkpoints.assert_same_as_transformers(language_model, folder)

@@ -1,5 +1,8 @@
 """The head, the wrappers, stored files and the arguments that JAX and PyTorch users have."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -209,3 +212,35 @@ def test_axes_that_torch_compile_has_made_symbolic():
     assert_same(
         [torch.compile(lambda x: separable(x, training=True), backend="eager")(x)], [expected]
     )
+
+
+ON_ANOTHER = """
+import sys, keras, numpy as np, layers_lib
+model, inputs = keras.saving.load_model(sys.argv[1] + "/a.keras"), np.load(sys.argv[1] + "/x.npy")
+outputs = model.predict_on_batch(inputs)
+model.train_on_batch(inputs, inputs)
+np.savez(sys.argv[1] + "/found", outputs, *model.get_weights())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other", sorted({"tensorflow", "jax", "torch"} - {BACKEND}))
+def test_a_model_stored_here_trains_on_elsewhere(other, tmp_path):
+    attention = ll.Attention(2, causal=True, rotary={}, qk_norm="rms")
+    parts = [
+        attention,
+        ll.MixtureOfExperts(3, 4),
+        ll.ConvBlock(4, norm="batch"),
+        ll.SRU(4, return_sequences=True),
+    ]
+    stack = ll.RecomputeStack([ll.Residual(part) for part in parts[:3]])
+    model, x = keras.Sequential([keras.Input((5, 4)), stack, parts[3]]), normal(2, 5, 4)
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
+    model.train_on_batch(x, x)
+    model.save(tmp_path / "a.keras")
+    np.save(tmp_path / "x", x)
+    command = [sys.executable, "-c", ON_ANOTHER, tmp_path]
+    subprocess.run(command, env=os.environ | {"KERAS_BACKEND": other}, check=True)
+    outputs = model.predict_on_batch(x)
+    model.train_on_batch(x, x)
+    assert_same(np.load(tmp_path / "found.npz").values(), [outputs, *model.get_weights()], 1e-4)

@@ -71,6 +71,8 @@ def test_command(line, tmp_path, monkeypatch, require):
             for data in ("/usr/share/datasets/fashion-mnist", "/usr/share/asterisk"):
                 require(os.path.isdir(data), "apt-get install the packages in .ci/run")
             monkeypatch.setattr(harness, "carry_out", begin)
+            monkeypatch.setattr(harness, "claimed", begin)
+            monkeypatch.setattr(example, "load_model", begin, raising=False)
             with pytest.raises(Began):
                 run(example, *flags)
         case ["PYTHONPATH=tools", "python", *arguments]:

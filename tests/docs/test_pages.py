@@ -73,6 +73,7 @@ OUTCOMES = {
     ),
     "docs/insight.md": optuna_pruned_the_poor_trial,
     "docs/memory.md": lambda names: names["generator"].output_shape == (None, 128, 32768),
+    "docs/transformers.md": lambda names: len(names["generated"]) == 5,
     "docs/specs.md": lambda names: "norm" in names["cases"],
 }
 

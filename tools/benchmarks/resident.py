@@ -17,7 +17,6 @@ from unittest import mock
 _RETURN_FREED_MEMORY = {"TF_ENABLE_ONEDNN_OPTS": "0", "MALLOC_MMAP_THRESHOLD_": "8192"}
 # Otherwise PyTorch spends most of a step on page faults. TensorFlow with oneDNN keeps its own pool.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-_READINGS = 3
 _SETTLING_SECONDS = 0.2  # JAX frees the last step's memory on another thread.
 
 
@@ -31,9 +30,9 @@ def new_process(*, for_memory: bool) -> Iterator[Callable[..., Any]]:
         yield lambda *call: pool.submit(*call).result()
 
 
-def peak_mib(step: Callable[[], Any]) -> float:
+def peak_mib(step: Callable[[], Any], readings: int = 3) -> float:
     """Returns the median rise in resident memory during `step`, in a process `for_memory`."""
-    return statistics.median(_rise(step) for _ in range(_READINGS))
+    return statistics.median(_rise(step) for _ in range(readings))
 
 
 def _rise(step: Callable[[], Any]) -> float:

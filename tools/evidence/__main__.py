@@ -19,8 +19,11 @@ _JOBS = flags.DEFINE_integer("jobs", min(os.cpu_count() or 1, 4), "Processes.", 
 
 def main(_: list[str]) -> int:
     chosen = [k for k in kernels() if fnmatch.fnmatch(f"{k.framework}.{k.wrong}", _NAMES.value)]
+    # A process is replaced now and then, since the frameworks keep all that they have compiled.
     context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(_JOBS.value, context) as pool:
+    with concurrent.futures.ProcessPoolExecutor(
+        _JOBS.value, context, max_tasks_per_child=20
+    ) as pool:
         verdicts = []
         for kernel, found in zip(chosen, pool.map(judge_the_wrong_one, chosen), strict=True):
             verdicts.append(found)

@@ -49,3 +49,19 @@ def only_if_set(plain: Callable[..., Any], flag: Any, inputs: Any, message: str)
     if known_value(value := flag.value) is None:
         jax.lax.cond(value == 0, lambda: jax.debug.callback(refuse, value), lambda: None)
     return plain(flag, inputs, message)
+
+
+def repeat(visit: Callable[..., Any], state: Any, *columns: Any) -> Any:
+    entries = [jnp.asarray(column, jnp.int32) for column in columns]
+    return jax.lax.scan(lambda state, row: (visit(state, *row), None), state, entries)[0]
+
+
+shelf = stacked = jnp.asarray
+
+
+def taken(shelf: Any, index: Any) -> Any:
+    return jax.lax.dynamic_index_in_dim(shelf, index, keepdims=False)
+
+
+def replaced(shelf: Any, index: Any, tensor: Any) -> Any:
+    return jax.lax.dynamic_update_index_in_dim(shelf, tensor, index, 0)

@@ -65,6 +65,18 @@ def graph_nodes(model: Any) -> list[Any]:
     return [node for node in nodes if node.operation and not node.is_input]
 
 
+def inputs_of(model: Any) -> Any:
+    """Returns a functional model's inputs, nested as they were given."""
+    return attribute(model, "_inputs_struct")
+
+
+def last_call(output: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """Returns the layer that gave a `KerasTensor`, its input and its keywords."""
+    layer, index, _ = attribute(output, "_keras_history")
+    node = attribute(layer, "_inbound_nodes")[index]
+    return layer, next(iter(node.input_tensors), None), node.arguments.kwargs
+
+
 def node_arguments(node: Any, values: dict[int, Any]) -> tuple[Any, Any]:
     """Returns a node's `args` and `kwargs`, given the value of each `KerasTensor` by `id`."""
     args, kwargs = node.arguments.fill_in(values)
@@ -90,9 +102,7 @@ class GraphModel(Functional):
     def sharing(cls, model: Any) -> Any:
         """Returns a model with the graph, layers and settings of a functional or built one."""
         graph = functional_graph(model)
-        twin = cls(
-            attribute(graph, "_inputs_struct"), attribute(graph, "_outputs_struct"), name=model.name
-        )
+        twin = cls(inputs_of(graph), attribute(graph, "_outputs_struct"), name=model.name)
         twin.dtype_policy = model.dtype_policy
         twin._trainable = model.trainable  # The setter would overwrite every layer's own.
         return twin

@@ -78,3 +78,40 @@ def fold(
     state, joined = _loop(visit, state, chunks, size, specs)
     state, last = visit(state, chunks * size, count - chunks * size)
     return state, [tf.concat(pair, 0) for pair in zip(joined, last, strict=True)]
+
+
+def repeat(visit: Callable[..., Any], state: Any, *columns: Any) -> Any:
+    """Folds `visit(state, *entries)` over the entries of equally long vectors of integers."""
+    columns = tuple(tf.cast(column, tf.int32) for column in columns)
+    count = tf.size(columns[0]) if columns[0].shape[0] is None else columns[0].shape[0]
+    return tf.while_loop(
+        lambda index, _: index < count,
+        lambda index, state: (index + 1, visit(state, *(column[index] for column in columns))),
+        (0, state),
+        parallel_iterations=1,
+        maximum_iterations=count,
+    )[1]
+
+
+# A shelf is a stack of tensors of which a loop replaces one at a time, without copying the others.
+
+
+def shelf(stack: Any) -> Any:
+    count = tf.shape(stack)[0] if stack.shape[0] is None else stack.shape[0]
+    empty = tf.TensorArray(
+        stack.dtype, count, clear_after_read=False, element_shape=stack.shape[1:]
+    )
+    return empty.unstack(stack)
+
+
+def taken(shelf: Any, index: Any) -> Any:
+    """`shelf` may also be a stack."""
+    return shelf.read(index) if isinstance(shelf, tf.TensorArray) else shelf[index]
+
+
+def replaced(shelf: Any, index: Any, tensor: Any) -> Any:
+    return shelf.write(index, tensor)
+
+
+def stacked(shelf: Any) -> Any:
+    return shelf.stack()

@@ -38,3 +38,22 @@ def fold(
         for whole, piece in zip(wholes, pieces, strict=True):
             whole[start : start + size] = piece
     return state, wholes
+
+
+def repeat(visit: Callable[..., Any], state: Any, *columns: Any) -> Any:
+    for entries in zip(*(column.tolist() for column in columns), strict=True):
+        state = visit(state, *entries)
+    return state
+
+
+shelf = list
+stacked = torch.stack
+
+
+def taken(shelf: list[Any], index: int) -> Any:
+    return shelf[index]
+
+
+def replaced(shelf: list[Any], index: int, tensor: Any) -> Any:
+    shelf[index] = tensor
+    return shelf

@@ -3,6 +3,7 @@
 An example defines its flags, describes an `Experiment`, and gives that to `carry_out`.
 """
 
+from layers_lib.examples.harness.compiling import compiled
 from layers_lib.examples.harness.data import fashion_mnist, find_files, read_text, split
 from layers_lib.examples.harness.directory import atomically, claimed, write_json
 from layers_lib.examples.harness.program import ExampleError, define_flags, run
@@ -14,6 +15,7 @@ __all__ = [
     "atomically",
     "carry_out",
     "claimed",
+    "compiled",
     "define_flags",
     "fashion_mnist",
     "find_files",

@@ -33,6 +33,7 @@ class Weight:
         positive: Whether only positive values make sense, as for a variance.
         per_replica: For state, whether each replica's copy follows its own batches, as Keras's
             batch norm does. Otherwise all copies take the mean of the replicas' updates.
+        stacked: Whether its first axis counts kernels, each of which is initialized by itself.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Weight:
     constraint: str | None = None
     positive: bool = False
     per_replica: bool = False
+    stacked: bool = False
 
     def under(self, sublayer: str) -> "Weight":
         """Returns this weight as the parent of `sublayer` names it."""
@@ -111,7 +113,8 @@ class Layer(_Configured):
       the derivative of `call`.
     - `draw_noise(rng, input_shape)` samples one call's noise, as arrays by name, and
       `recover_noise(probe, inputs)` reads the same arrays out of an implementation. Either may
-      also ask for `weights` and `mask`.
+      also ask for `weights` and `mask`. The latter raises `NotImplementedError` for a case that
+      it cannot read, which is then passed over.
     - `added_loss(outputs, ...)` returns what the layer gives `add_loss`.
     - `compose(inputs, ops, **kwargs)` applies the wrapped blocks plainly, for `laws`. They are
       Keras layers there, and `ops` is `keras.ops`.

@@ -88,8 +88,8 @@ class FeedForward(Decoder):
         `Float[batch time new_depth]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding, as in
-            `Conv`. The state is a tuple with each convolution's.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding, as in `Conv`. The state is a tuple with each convolution's.
         step: `step(x, state, *, mask=None)` returns `(y, state)`, with no dropout.
 
     Raises:

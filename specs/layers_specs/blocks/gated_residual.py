@@ -96,8 +96,9 @@ class GatedResidualBlock(Decoder):
         `Float[batch height width channels]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding row by row,
-            as in `Conv`. `step_shape` is that of `x`, and builds an unbuilt block for `x` alone.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding row by row, as in `Conv`. `step_shape` is that of `x`, and builds an unbuilt
+            block for `x` alone.
         step: `step(x, state, *, mask=None)` returns `(y, state)`, with no dropout. Its `x` is the
             next rows of `inputs`.
 

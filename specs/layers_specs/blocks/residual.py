@@ -12,6 +12,7 @@ from layers_specs.convolution._shared import Decoder
 from layers_specs.convolution.conv import Conv
 from layers_specs.normalization.group_normalization import InstanceNorm
 from layers_specs.normalization.layer_normalization import LayerNorm
+from layers_specs.normalization.rms_normalization import RMSNorm
 from layers_specs.regularization.dropout import Dropout, Noise, first_shared
 
 _CAUSAL = Conv(3, 2, padding="causal", activation="sigmoid")
@@ -27,7 +28,7 @@ def _normalize_ragged_rows(Residual: Any, kit: Kit) -> None:
         "depth": 3,
         "layer": choice(_CAUSAL, Conv(3, 3, activation="sigmoid")),
         "norm": lambda norm_first: choice(
-            "layer", None, LayerNorm(epsilon=0.5, center=False), *["Instance"] * norm_first
+            "layer", None, "rms", LayerNorm(epsilon=0.5, center=False), *["Instance"] * norm_first
         ),
         "norm_first": choice(True, False),
         "rezero": choice(False, True),
@@ -89,9 +90,10 @@ class Residual(Decoder):
         `Float[batch time depth]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding, as in
-            `Conv`. The state is that of `layer`.
-        step: `step(x, state, *, mask=None)` returns `(y, state)`, with no dropout.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding, as in `Conv`. The state is that of `layer`.
+        step: `step(x, state, *, mask=None, **call_keywords)` returns `(y, state)`, with no dropout.
+            `layer` gets the keywords that it takes.
 
     Raises:
         TypeError: If `layer` is not a Keras layer.
@@ -125,7 +127,7 @@ class Residual(Decoder):
     seed: int | None = None
 
     def _norm(self) -> Any:
-        named = {"layer": LayerNorm(), "instance": InstanceNorm()}
+        named = {"layer": LayerNorm(), "rms": RMSNorm(), "instance": InstanceNorm()}
         return named[self.norm.lower()] if isinstance(self.norm, str) else self.norm
 
     def weights(self, input_shape: Shape) -> list[Weight]:

@@ -16,6 +16,7 @@ Padding = str | Sequence[str]
 _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * sigmoid(x),
     "tanh": np.tanh,
     "sigmoid": lambda x: sigmoid(x),
 }
@@ -77,7 +78,9 @@ def activate(x: Array, activation: Any) -> Array:
 class Decoder(Layer):
     """Decodes by keeping every input and running the full pass again, so that examples run."""
 
-    def initial_state(self, batch_size: int, *, step_shape: Shape | None = None) -> list[Array]:
+    def initial_state(
+        self, batch_size: int, *, step_shape: Shape | None = None, max_length: int | None = None
+    ) -> list[Array]:
         return []
 
     def step(self, x: Array, state: list[Array]) -> tuple[Array, list[Array]]:

@@ -27,6 +27,7 @@ from layers_specs.convolution._shared import (
 from layers_specs.convolution.conv import Conv
 from layers_specs.normalization.group_normalization import GroupNorm, InstanceNorm
 from layers_specs.normalization.layer_normalization import LayerNorm
+from layers_specs.normalization.rms_normalization import RMSNorm
 
 
 class _BatchNorm(Layer):
@@ -59,7 +60,13 @@ class _BatchNorm(Layer):
         return Result(normalized * weights["gamma"] + weights["beta"], state=state)
 
 
-_NORMS = {"layer": LayerNorm, "group": GroupNorm, "instance": InstanceNorm, "batch": _BatchNorm}
+_NORMS = {
+    "layer": LayerNorm,
+    "rms": RMSNorm,
+    "group": GroupNorm,
+    "instance": InstanceNorm,
+    "batch": _BatchNorm,
+}
 
 
 def _norms(rank: int, padding: Padding) -> st.SearchStrategy[Any]:
@@ -68,7 +75,9 @@ def _norms(rank: int, padding: Padding) -> st.SearchStrategy[Any]:
     allowed: list[Any] = [] if per_axis(padding, rank)[0] == "causal" else [pooling]
     if "causal" not in per_axis(padding, rank):
         allowed += ["group", "instance"]
-    return choice("layer", None, "batch", "Layer", LayerNorm(epsilon=0.5, center=False), *allowed)
+    return choice(
+        "layer", None, "batch", "Layer", "rms", LayerNorm(epsilon=0.5, center=False), *allowed
+    )
 
 
 def _for_each(entry: st.SearchStrategy[Any], rank: int, depth: int) -> st.SearchStrategy[Any]:
@@ -246,7 +255,8 @@ class ConvBlock(Decoder):
         dilation_rates: One number for all the convolutions, or an entry for each, like
             `kernel_sizes`.
         separable: Whether the convolutions are depthwise separable.
-        norm: `"layer"` for `LayerNorm`, `"group"` for `GroupNorm` with its 8 groups, `"instance"`
+        norm: `"layer"` for `LayerNorm`, `"rms"` for `RMSNorm`,
+            `"group"` for `GroupNorm` with its 8 groups, `"instance"`
             for `InstanceNorm`, `"batch"` for Keras's `BatchNormalization`, a layer, or `None`. Each
             convolution gets a new layer with the same config and the block's dtype policy. Keras's
             batch norm keeps moving statistics for each replica, and its batch statistics span all
@@ -276,8 +286,8 @@ class ConvBlock(Decoder):
         `Float[batch *new_space {filters}]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding along axis 1,
-            as in `Conv`. The state is a tuple with each convolution's.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding along axis 1, as in `Conv`. The state is a tuple with each convolution's.
         step: `step(x, state, *, mask=None)` returns `(y, state)`, as in `Conv`. `y` is what the
             full pass gives at inference.
 

@@ -193,13 +193,14 @@ class Conv(Decoder):
         `Float[batch *new_space {filters}]`, in the layer's compute dtype.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding along axis 1.
-            The state is a tensor of the last `span - 1` inputs, zeros at first, so neither its
-            shape nor the cost of a step changes. `batch_size` may be a tensor. `step_shape` is the
-            inputs' shape without its first two axes, by default the one that the layer was built
-            on. Giving it builds an unbuilt layer. With channels first, decoding is along axis 2
-            instead: `step_shape` then leaves out axes 0 and 2, and the state is still channels
-            last.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding along axis 1. The state is a tensor of the last `span - 1` inputs, zeros at
+            first, so neither its shape nor the cost of a step changes. `batch_size` may be a
+            tensor. `step_shape` is the inputs' shape without its first two axes, by default the one
+            that the layer was built on. Giving it builds an unbuilt layer. With channels first,
+            decoding is along axis 2 instead: `step_shape` then leaves out axes 0 and 2, and the
+            state is still channels last. Only a layer with a cache, such as `Attention`, has a use
+            for `max_length`.
         step: `step(x, state, *, mask=None)` returns `(y, state)`. `x` holds the next one or more
             steps, and `y` is what the full pass gives for them. With a stride on axis 1, `x` holds
             a multiple of it; where a graph learns otherwise only at run time, that is an

@@ -58,6 +58,7 @@ class RecomputeStack(Decoder):
 
     Call arguments:
         inputs: `Float[batch *positions depth]`. With no budget, whatever the first block takes.
+            Any other keyword, such as `segments`, goes to each block that takes it.
         mask: `Bool[batch *positions]`. Goes from block to block.
         training: Passed to the blocks.
 
@@ -65,10 +66,10 @@ class RecomputeStack(Decoder):
         `Float[batch *positions depth]`, or whatever else the last block returns.
 
     Methods:
-        initial_state: `initial_state(batch_size, *, step_shape=None)` starts decoding, as in
-            `Conv`. The state is a tuple with each block's.
-        step: `step(x, state, *, mask=None)` returns `(y, state)`, through each block's `step`.
-            Nothing is recomputed.
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding, as in `Conv`. The state is a tuple with each block's.
+        step: `step(x, state, *, mask=None, **call_keywords)` returns `(y, state)`, through each
+            block's `step`. Nothing is recomputed.
 
     Raises:
         TypeError: If `blocks` is not a list of layers.

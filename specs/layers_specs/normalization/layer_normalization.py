@@ -1,35 +1,25 @@
 """Specs of layer normalization."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 from layers_specs import Array, Hard, Kit, Layer, Shape, Weight, Weights, choice, spec
-
-Axis = int | Sequence[int]
-
-
-def _sorted_axes(axis: Any, rank: int) -> tuple[int, ...]:
-    return tuple(sorted(int(a) % rank for a in np.atleast_1d(axis)))
-
-
-def _normalized_sizes(dims: Shape, axis: Axis) -> Shape:
-    return tuple(dims[a] for a in _sorted_axes(axis, len(dims)))
-
-
-def _any_axes(rank: int, lowest: int) -> st.SearchStrategy[Axis]:
-    one = st.integers(lowest, rank - 1).flatmap(lambda a: choice(a, a - rank))
-    several = st.lists(one, min_size=1, unique_by=lambda a: a % rank)
-    return st.just(-1) | one | several.flatmap(lambda axes: choice(tuple(axes), axes))
+from layers_specs.normalization._axes import (
+    BAD_AXES,
+    BAD_EPSILONS,
+    Axis,
+    any_axes,
+    normalized_sizes,
+    sorted_axes,
+)
 
 
 def _normalize(
     x: Array, gamma: Array | None, beta: Array | None, axis: Axis, epsilon: float, real: Array
 ) -> Array:
-    axes = _sorted_axes(axis, x.ndim)
+    axes = sorted_axes(axis, x.ndim)
     others = tuple(a for a in range(x.ndim) if a not in axes)
     count = np.maximum(real.sum(axes, keepdims=True), 1)
     mean = np.where(real, x, 0).sum(axes, keepdims=True) / count
@@ -47,17 +37,6 @@ def _around_a_million(rng: np.random.Generator, shape: Shape) -> Array:
     return 1e6 + rng.normal(size=shape)
 
 
-_BAD_EPSILONS = [{"epsilon": -1e-6}, {"epsilon": float("nan")}]
-_BAD_AXES: list[dict[str, Any]] = [
-    {"axis": 7},
-    {"axis": -8},
-    {"axis": (-1, -1)},
-    {"axis": ()},
-    {"axis": 0.5},
-    {"axis": (-1, 0.5)},
-]
-
-
 def _meet_an_unknown_size(layer_norm: Any, kit: Kit) -> None:
     kit.traced(lambda x: layer_norm(x, np.ones(3)), [2, None])(kit.ops.ones((2, 1)))
 
@@ -65,14 +44,14 @@ def _meet_an_unknown_size(layer_norm: Any, kit: Kit) -> None:
 @spec(
     cases={
         "dims": array_shapes(min_dims=1, max_dims=4, max_side=5),
-        "axis": lambda dims: _any_axes(len(dims), lowest=0),
-        "normalized": _normalized_sizes,
+        "axis": lambda dims: any_axes(len(dims), lowest=0),
+        "normalized": normalized_sizes,
         "epsilon": choice(1e-6, 1e-3, 0.5),
     },
     raises={
-        "`epsilon` is negative": _BAD_EPSILONS,
+        "`epsilon` is negative": BAD_EPSILONS,
         "`axis` is empty": [
-            *_BAD_AXES,
+            *BAD_AXES,
             *({"dims": (2, 3), "axis": axis, "normalized": (3,)} for axis in [2, -3, (1, -1)]),
         ],
         "turns out": _meet_an_unknown_size,
@@ -139,14 +118,14 @@ def layer_norm(
 
 @spec(
     cases={
-        "axis": lambda positions: _any_axes(len(positions) + 2, lowest=1),
+        "axis": lambda positions: any_axes(len(positions) + 2, lowest=1),
         "epsilon": choice(1e-6, 1e-3, 0.5),
         "center": choice(True, False),
         "scale": choice(True, False),
     },
     raises={
-        "`epsilon` is negative": _BAD_EPSILONS,
-        "`axis` is empty": _BAD_AXES,
+        "`epsilon` is negative": BAD_EPSILONS,
+        "`axis` is empty": BAD_AXES,
         "`center` or `scale`": [{"center": "false"}, {"scale": None}],
         "`mask` does not match": lambda LayerNorm: LayerNorm()(
             np.ones((2, 3, 4)), mask=np.ones((2, 5), bool)
@@ -205,7 +184,7 @@ class LayerNorm(Layer):
     scale: bool = True
 
     def weights(self, input_shape: Shape) -> list[Weight]:
-        shape = _normalized_sizes(input_shape, self.axis)
+        shape = normalized_sizes(input_shape, self.axis)
         gamma = [Weight("gamma", shape, "ones")] if self.scale else []
         beta = [Weight("beta", shape, "zeros")] if self.center else []
         return gamma + beta

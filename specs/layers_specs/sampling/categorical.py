@@ -1,4 +1,4 @@
-"""The spec of temperature and top-k sampling."""
+"""The spec of temperature, top-k and nucleus sampling."""
 
 from typing import Any
 
@@ -30,6 +30,10 @@ def _some_banned(rng: np.random.Generator, shape: Shape) -> Array:
         "temperature": lambda rng, shape: rng.choice([1.0, 0.4, 2.5, 0.0], shape),
         "limited": choice(False, True),
         "top_k": lambda limited, rng, shape: rng.integers(1, 8, shape) if limited else None,
+        "nucleus": choice(False, True),
+        "top_p": lambda nucleus, rng, shape: (
+            rng.choice([0.77, 0.31, 1.0], shape) if nucleus else None
+        ),
     },
     raises={
         "`logits` has no classes": [lambda target: target(1.0), lambda target: target([[]])],
@@ -38,10 +42,13 @@ def _some_banned(rng: np.random.Generator, shape: Shape) -> Array:
             lambda target: target([0.0], temperature=np.inf),
             lambda target: target([0.0], top_k=0),
             lambda target: target([0.0], top_k=1.5),
+            lambda target: target([0.0], top_p=0),
+            lambda target: target([0.0], top_p=90),
         ],
         "does not match the leading axes": [
             lambda target: target(np.zeros((2, 3)), temperature=np.ones(3)),
             lambda target: target(np.zeros((2, 3, 4)), top_k=[1, 1, 1]),
+            lambda target: target(np.zeros((2, 3)), top_p=np.ones(3)),
         ],
         "`seed` is none of": lambda target: target([0.0], seed="7"),
         "has NaN": [
@@ -51,6 +58,7 @@ def _some_banned(rng: np.random.Generator, shape: Shape) -> Array:
             lambda target: target([[0.0]], temperature=[-1.0]),
             lambda target: target([[0.0]], top_k=[0]),
             lambda target: target([[0.0]], top_k=[1.5]),
+            lambda target: target([[0.0]], top_p=[1.5]),
         ],
     },
     hard={
@@ -59,7 +67,7 @@ def _some_banned(rng: np.random.Generator, shape: Shape) -> Array:
         ),
         "is never drawn": Hard({"logits": _some_banned, "classes": 6}),
     },
-    bounded=["temperature"],
+    bounded=["temperature", "top_p"],
     ensures={"the `top_k` largest logits": _among_the_top},
     gradient="none",
     random=True,
@@ -69,6 +77,7 @@ def sample_categorical(
     *,
     temperature: Array | float = 1.0,
     top_k: Array | int | None = None,
+    top_p: Array | float | None = None,
     seed: int | None = None,
 ) -> Array:
     """Draws a class at each position, at a temperature and from the likeliest few.
@@ -85,6 +94,8 @@ def sample_categorical(
         top_k: `Int[#batch]`. How many classes to keep, given in the same ways. `None` keeps all,
             and so does any number from `classes` up. A Python number is the fastest: a tensor has
             all the classes sorted.
+        top_p: `Float[#batch]`. Given in the same ways. Of the classes that `top_k` leaves, it keeps
+            the fewest likeliest whose probabilities add up to this. `None` and 1 keep all.
         seed: A `keras.random.SeedGenerator`, which gives new samples at each call, or a whole
             number or an integer tensor of shape `[]` or `[2]`, which always give the same ones.
             All 64 bits of a seed count. `None` means Keras's global generator. Replicas draw
@@ -95,12 +106,14 @@ def sample_categorical(
 
     Raises:
         ValueError: If `logits` has no classes.
-        ValueError: If `temperature` or `top_k` is a number out of range. The first must be finite
-            and at least 0, and the second whole and at least 1.
-        ValueError: If `temperature` or `top_k` does not match the leading axes of `logits`.
+        ValueError: If `temperature`, `top_k` or `top_p` is a number out of range. The first must be
+            finite and at least 0, the second whole and at least 1, and the third in (0, 1].
+        ValueError: If `temperature`, `top_k` or `top_p` does not match the leading axes of
+            `logits`.
         ValueError: If `seed` is none of the above.
         InvalidArgumentError: If a position has NaN in its `logits` or nothing but `-inf`, or an
-            entry of `temperature` or `top_k` is out of range. Under XLA, that position gets -1.
+            entry of `temperature`, `top_k` or `top_p` is out of range. Under XLA, that position
+            gets -1.
 
     Examples:
         >>> sample_categorical([[1.0, 3.0, 3.0], [2.0, 0.0, 1.0]], temperature=0)
@@ -109,15 +122,19 @@ def sample_categorical(
         [1, 2]
         >>> np.unique(sample_categorical(np.zeros((99, 5)), top_k=2, seed=0))
         [0, 1]
+        >>> np.unique(sample_categorical(np.log([[0.2, 0.5, 0.3]] * 99), top_p=0.6, seed=0))
+        [1, 2]
         >>> sample_categorical([9.0, np.inf], temperature=100)
         1
 
     References:
         Fan, Lewis and Dauphin, 2018, "Hierarchical Neural Story Generation", arXiv:1805.04833.
+        Holtzman et al., 2019, "The Curious Case of Neural Text Degeneration", arXiv:1904.09751.
     """
     rng, positions = np.random.default_rng(seed), logits.shape[:-1]
     temperatures = _at_each_position(temperature, positions)
     limits = _at_each_position(logits.shape[-1] if top_k is None else top_k, positions)
+    masses = _at_each_position(1 if top_p is None else top_p, positions)
     drawn = np.zeros(positions, int)
     for place in np.ndindex(positions):
         kept = np.argsort(-logits[place], kind="stable")[: limits[place]]
@@ -127,5 +144,6 @@ def sample_categorical(
             continue
         infinite = np.isposinf(scores)
         odds = infinite if infinite.any() else np.exp((scores - scores[0]) / temperatures[place])
+        odds = odds * (np.cumsum(odds) - odds < masses[place] * odds.sum())
         drawn[place] = rng.choice(kept, p=odds / odds.sum())
     return drawn

@@ -1,1 +1,1 @@
-"""Our layers beside their peers on the backend that `KERAS_BACKEND` names: JAX or PyTorch."""
+"""Our layers beside their peers, on the backend that `KERAS_BACKEND` names."""

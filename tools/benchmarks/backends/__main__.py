@@ -10,7 +10,8 @@ _WORKS = flags.DEFINE_multi_enum("work", list(WORKS), list(WORKS), "What to meas
 
 
 def main(_: list[str]) -> None:
-    print("| Work | Variant | ms | Speed | MiB | Less memory |\n|---|---|--:|--:|--:|--:|")
+    print("| Work | Variant | ms | Speed | MiB | Less memory | Compiling, s |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     with (
         resident.new_process(for_memory=False) as timing,
         resident.new_process(for_memory=True) as reading,
@@ -18,10 +19,10 @@ def main(_: list[str]) -> None:
         for work in _WORKS.value:
             times, sizes = timing(seconds, work), reading(peaks, work)
             peer = next(iter(times))
-            for name in times:
-                speed = f"{1000 * times[name]:.1f} | {times[peer] / times[name]:.2f}"
+            for name, (median, compiling) in times.items():
+                speed = f"{1000 * median:.1f} | {times[peer][0] / median:.2f}"
                 memory = f"{sizes[name]:.0f} | {sizes[peer] / sizes[name]:.1f}"
-                print(f"| {work} | {name} | {speed} | {memory} |", flush=True)
+                print(f"| {work} | {name} | {speed} | {memory} | {compiling:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,48 @@
-"""A training step on JAX, compiled, or on PyTorch, eager: as each one's `fit` runs by default."""
+"""A training step as each backend's `fit` runs it on a CPU: a graph, compiled, or eager.
 
+With `XLA=1` in the environment, TensorFlow compiles it too.
+"""
+
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
-IS_JAX = keras.backend.backend() == "jax"
+BACKEND = keras.backend.backend()
+IS_JAX = BACKEND == "jax"
 
 
 def training_step(
-    function: Callable[..., Any], inputs: Sequence[Any], variables: Sequence[Any], *, mean: bool
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    variables: Sequence[Any],
+    *,
+    mean: bool,
+    shape: Any = None,
 ) -> Callable[[], Any]:
     """Returns what gives the outputs and the gradients, for the weights and the first input.
 
-    They are those of the outputs' mean or else, as inside a model, of their product with a tensor.
+    They are those of the outputs' mean or else, as inside a model, of their product with a tensor
+    of their `shape`, by default that of the first input.
     """
     trained = [v for v in variables if v.trainable]
     others = [v for v in variables if not v.trainable]
     x, *rest = map(keras.ops.convert_to_tensor, inputs)
-    incoming = keras.ops.ones(()) if mean else keras.random.normal(function(x, *rest).shape, seed=0)
-    reduced = (lambda *given: function(*given).mean()) if mean else function
-    if not IS_JAX:
+    incoming = keras.ops.ones(()) if mean else keras.random.normal(shape or x.shape, seed=0)
+    reduced = (lambda *given: keras.ops.mean(function(*given))) if mean else function
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        @tf.function(jit_compile=os.environ.get("XLA") == "1", autograph=False)
+        def traced(x: Any, rest: Any, incoming: Any) -> Any:
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                outputs = reduced(x, *rest)
+            return outputs, tape.gradient(outputs, [x, *(v.value for v in trained)], incoming)
+
+        return lambda: traced(x, rest, incoming)
+    if BACKEND == "torch":
         import torch
 
         sources = [x.requires_grad_(), *(v.value for v in trained)]
@@ -30,7 +52,9 @@ def training_step(
     @jax.jit
     def step(x: Any, weights: Any, state: Any, rest: Any, incoming: Any) -> Any:
         def pure(x: Any, weights: Any) -> Any:
-            with keras.StatelessScope(zip([*trained, *others], [*weights, *state], strict=True)):
+            with keras.StatelessScope(
+                zip([*trained, *others], [*weights, *state], strict=True), collect_losses=True
+            ):
                 return reduced(x, *rest)
 
         outputs, pull = jax.vjp(pure, x, weights)
@@ -46,6 +70,10 @@ def own_checkpoint(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         import jax
 
         return lambda x: jax.checkpoint(lambda x: function(x))(x)
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.recompute_grad(function)
     from torch.utils.checkpoint import checkpoint
 
     return lambda x: checkpoint(function, x, use_reentrant=False)

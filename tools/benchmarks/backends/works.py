@@ -11,7 +11,7 @@ import numpy as np
 from keras import layers, ops
 
 import layers_lib as ll
-from benchmarks.backends.steps import IS_JAX, own_checkpoint
+from benchmarks.backends.steps import BACKEND, IS_JAX, own_checkpoint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Work:
     inputs: Sequence[Any]
     variables: Sequence[Any] = ()
     mean: bool = False
+    shape: Any = None
 
 
 def _normal(*shape: int) -> Any:
@@ -33,6 +34,7 @@ def _norms(shape: Sequence[int], stock: Any, ours: Any, native: Callable[..., An
         layer.build(shape)
     name = "Flax" if IS_JAX else "torch.nn"
     variants = {name: lambda x: native(x, ours.gamma.value, ours.beta.value), "Keras": stock}
+    variants = {"Keras": stock} if BACKEND == "tensorflow" else variants
     return Work(variants | {"ours": ours}, [_normal(*shape)], [*stock.weights, *ours.weights])
 
 
@@ -91,7 +93,11 @@ def logistic_loss() -> Work:
         return ll.discretized_mix_logistic_loss(levels, parameters, layout="pixelcnn++")
 
     levels = np.random.default_rng(0).integers(256, size=(32, 32, 32, 3), dtype=np.int32)
-    return Work({"usual formula": usual, "ours": ours}, [_normal(32, 32, 32, 100), levels])
+    return Work(
+        {"usual formula": usual, "ours": ours},
+        [_normal(32, 32, 32, 100), levels],
+        shape=levels.shape[:-1],
+    )
 
 
 class _Branch(keras.Layer):
@@ -144,21 +150,71 @@ def reversible() -> Work:
 
 
 def chunked_loss() -> Work:
-    """8,192 tokens over 32,768 words, at depth 256."""
-    table = keras.Variable(_normal(32768, 256) / 16)
+    """8,192 tokens over 32,768 words, at depth 256. The head gives its mean to `add_loss`."""
+    head = ll.CrossEntropyHead(32768)
+    head.build((None, 256))
+    table = head.own_table
+    table.assign(_normal(32768, 256) / 16)
 
     def stock(hidden: Any, labels: Any) -> Any:
-        logits = hidden @ table.value.T
+        logits = ops.tensordot(hidden, table, [[1], [1]])
         return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
 
     def ours(hidden: Any, labels: Any) -> Any:
         return ll.chunked_cross_entropy(labels, hidden, table)
 
+    def in_the_head(hidden: Any, labels: Any) -> Any:
+        head(hidden, labels=labels, training=True)
+        return head.losses[0]
+
     labels = np.random.default_rng(0).integers(32768, size=8192, dtype=np.int32)
-    return Work({"Keras": stock, "ours": ours}, [_normal(8192, 256), labels], [table], mean=True)
+    variants: dict[str, Callable[..., Any]] = {"Keras": stock, "ours": ours, "head": in_the_head}
+    return Work(variants, [_normal(8192, 256), labels], [table], mean=True)
 
 
-WORKS = {
+def attention(length: int = 4096, window: int | None = None) -> Work:
+    """Causal, with 8 heads of 64. The first input holds the queries, the keys and the values."""
+
+    def stock(x: Any) -> Any:
+        return ops.dot_product_attention(*ops.unstack(x), is_causal=True)
+
+    def fused(x: Any) -> Any:
+        from torch.nn.functional import scaled_dot_product_attention
+
+        return scaled_dot_product_attention(*x.transpose(2, 3), is_causal=True).transpose(1, 2)
+
+    def ours(x: Any) -> Any:
+        return ll.dot_product_attention(*ops.unstack(x), causal=True, window=window)
+
+    peers = {"fused kernel": fused} if BACKEND == "torch" else {"Keras": stock}
+    variants = peers if length <= 4096 and window is None else {}
+    return Work(variants | {"ours": ours}, [_normal(3, 1, length, 8, 64)], shape=(1, length, 8, 64))
+
+
+def experts() -> Work:
+    """4,096 positions of 256, through the top 2 of 16 gated experts of 512."""
+    layer = ll.MixtureOfExperts(16, 512)
+    layer.build((None, 256))
+
+    def all_of_them(x: Any) -> Any:
+        logits = x @ ops.convert_to_tensor(layer.router)
+        shares = ops.softmax(ops.where(logits >= ops.top_k(logits, 2)[0][:, 1:], logits, -1e9))
+        y, kernels = 0.0, (ops.unstack(ops.convert_to_tensor(w)) for w in layer.weights[1:])
+        for share, hidden, output in zip(ops.unstack(shares, axis=1), *kernels, strict=True):
+            value, gate = ops.split(x @ hidden, 2, -1)
+            y = y + share[:, None] * ((value * ops.silu(gate)) @ output)
+        return y
+
+    return Work({"all of them": all_of_them, "ours": layer}, [_normal(4096, 256)], layer.weights)
+
+
+WORKS: dict[str, Callable[[], Work]] = {
     work.__name__: work
-    for work in (layer_norm, group_norm, logistic_loss, blocks, reversible, chunked_loss)
+    for work in (layer_norm, group_norm, logistic_loss, blocks, reversible, chunked_loss, experts)
+}
+WORKS |= {
+    "attention": attention,
+    "long_attention": functools.partial(attention, 40_960),
+    "window": functools.partial(attention, 4096, 512),
+    "long_window": functools.partial(attention, 40_960, 512),
 }

@@ -61,6 +61,13 @@ def evaluate(case: Case, noise: Noise = None, *, seed: int = 0) -> Expected:
     return Expected(flat, [None if m is None else np.asarray(m) for m in masks], state)
 
 
+def added_loss(case: Case) -> float:
+    """Runs a layer spec's `added_loss`."""
+    offered = {"outputs": evaluate(case).outputs[0], "weights": case.weights, "mask": case.mask}
+    offered |= {"training": case.training, **case.arguments()}
+    return float(call_by_name(case.spec.definition(**case.options).added_loss, offered))
+
+
 def some_noise(case: Case, purpose: str = "noise") -> Noise:
     """Draws noise from the spec's distribution, where the case has any."""
     if not (case.spec.has_noise and case.training):

@@ -13,7 +13,7 @@ from layers_conform.cases.precision import FLOAT32, Policy
 from layers_conform.cases.reference import evaluate_derived
 from layers_conform.comparing.agreement import compare_form, compare_outputs
 from layers_conform.errors import Unsuitable
-from layers_conform.seam.subject import Observed, Tensors
+from layers_conform.seam.subject import Observed, Tensors, parameters_of
 from layers_conform.trial import Trial
 
 LENGTH = 12  # A multiple of every small stride.
@@ -70,7 +70,9 @@ class Decoder:
         self.batch_size = len(self.expected.outputs[0])
 
     def initial_state(self, batch_size: Any) -> Any:
-        return self.subject.decoder().initial_state(batch_size)
+        start = self.subject.decoder().initial_state
+        has_a_cache = "max_length" in parameters_of(start)
+        return start(batch_size, **({"max_length": LENGTH} if has_a_cache else {}))
 
     def chunk(self, start: int, size: int, examples: slice = slice(None)) -> Tensors:
         inputs = self.case.inputs

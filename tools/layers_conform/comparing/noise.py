@@ -10,7 +10,7 @@ import numpy as np
 
 from layers_conform.cases.case import Case, Values
 from layers_conform.cases.reference import Noise, evaluate, noise_method, some_noise
-from layers_conform.errors import Violation
+from layers_conform.errors import Unsuitable, Violation
 from layers_conform.seam.subject import Run, Subject
 from layers_specs import Array
 from layers_specs._declare.kinds import with_offer
@@ -102,7 +102,11 @@ def _recovered(
     argument, pattern = next(iter(spec.tensors.items()))
     keys = [key for key, slot in case.slots.items() if slot.argument == argument]
 
+    is_probing = False  # From then on, an error may be the target's.
+
     def probe(inputs: Any) -> tuple[Any, Any]:
+        nonlocal is_probing
+        is_probing = True
         arrays = map(np.asarray, inputs if pattern.is_list else [inputs])
         found, by_key = respond({**case.inputs, **dict(zip(keys, arrays, strict=True))})
         shapes, due = ([output.shape for output in side] for side in (found, outputs_like))
@@ -115,4 +119,9 @@ def _recovered(
             gradients if pattern.is_list else next(iter(gradients), None),
         )
 
-    return dict(method(probe, case.arguments()[argument]))
+    try:
+        return dict(method(probe, case.arguments()[argument]))
+    except NotImplementedError as error:
+        if not is_probing:
+            raise Unsuitable(f"The spec cannot read this case's noise. {error}") from error
+        raise

@@ -152,6 +152,12 @@ class KerasSubject(Subject):
         takes_it = is_layer or "training" in inspect.signature(self.callee()).parameters
         return {"training": training} if takes_it else {}
 
+    def added_loss(self) -> Any:
+        """What its latest call gave to `add_loss`."""
+        weights = [w for w in self.object.trainable_weights if w.regularizer]
+        penalties = sum(w.regularizer(w) for w in weights)
+        return sum(self.object.losses, keras.ops.zeros(())) - penalties
+
     def score(self, tensors: Tensors) -> Any:
         """Gives one batch to a loss or a metric."""
         y_true, y_pred, *weight = self.masked_arguments(tensors).values()

@@ -1,8 +1,8 @@
-"""Checks that a metric accumulates over batches."""
+"""Checks that a metric accumulates over batches, and the loss that a layer adds."""
 
 from layers_conform.cases.case import Case
 from layers_conform.cases.precision import FLOAT32
-from layers_conform.cases.reference import evaluate_checked
+from layers_conform.cases.reference import added_loss, evaluate_checked
 from layers_conform.comparing.agreement import compare_outputs
 from layers_conform.errors import Unsuitable
 from layers_conform.trial import Trial
@@ -11,6 +11,15 @@ from layers_conform.trial import Trial
 def check(trial: Trial) -> None:
     if trial.spec.kind == "metric":
         trial.for_cases(5, lambda case: _accumulates(trial, case))
+    if hasattr(trial.spec.definition, "added_loss"):
+        trial.for_cases(6, lambda case: _adds_its_loss(trial, case))
+
+
+def _adds_its_loss(trial: Trial, case: Case) -> None:
+    subject, due = trial.loaded(case), added_loss(case)
+    subject.apply(subject.tensors(), training=case.training)
+    found = trial.framework.array(subject.added_loss())
+    trial.close("The added loss", found, due, 1e-4 * max(abs(due), 1e-2))
 
 
 def _accumulates(trial: Trial, case: Case) -> None:

@@ -52,10 +52,10 @@ def _same_draws(first: Array, second: Array) -> bool:
 
 def _ranks(weight: Weight, values: Array) -> Array:
     """Where each of `values` falls, from 0 to 1, among draws of the declared initializer."""
-    values = values.ravel()
+    values, shape = values.ravel(), weight.shape[weight.stacked :]
     draws = [
-        keras.ops.convert_to_numpy(_initializer(weight)(weight.shape))
-        for _ in range(_INITIALIZATIONS)
+        keras.ops.convert_to_numpy(_initializer(weight)(shape))
+        for _ in range(_INITIALIZATIONS * values.size // math.prod(shape))
     ]
     known = np.sort(np.ravel(draws))
     jitter = np.random.default_rng(0).random(values.size)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from layers_conform.cases.case import Case, Values, weight_key
 from layers_conform.cases.drawing import another_batch
 from layers_conform.cases.precision import FLOAT32, largest
-from layers_conform.cases.reference import evaluate, evaluate_checked
+from layers_conform.cases.reference import added_loss, evaluate, evaluate_checked
 from layers_conform.comparing.agreement import compare_form, compare_outputs
 from layers_conform.comparing.noise import is_noisy, recover_noise
 from layers_conform.comparing.slopes import compare_gradients, random_cotangents
@@ -20,7 +20,6 @@ from layers_conform.frameworks.tensorflow.modes import on_replica
 from layers_conform.frameworks.tensorflow.tapes import to_numpy
 from layers_conform.seam.subject import Observed, Tensors
 from layers_conform.trial import Trial
-from layers_specs._declare.kinds import call_by_name
 
 _NOISE_CALLS = 16
 
@@ -40,6 +39,7 @@ def check(trial: Trial) -> None:
         trial.for_cases(
             3,
             lambda case: _added_loss(trial, strategy, case),
+            rules={"training": True},
             where=lambda case: spec.mask is None or _can_be_padded(case),
         )
     if spec.is_random:
@@ -196,11 +196,9 @@ def _added_loss(trial: Trial, strategy: Any, case: Case) -> None:
 
     def added(tensors: Tensors) -> Any:
         subject.apply(tensors, training=case.training)
-        return sum(subject.object.losses, tf.zeros(()))
+        return subject.added_loss()
 
-    offered = {"outputs": evaluate(whole).outputs[0], "weights": whole.weights, "mask": whole.mask}
-    reference = case.spec.definition(**case.options).added_loss
-    due = call_by_name(reference, {**whole.arguments(), **offered})
+    due = added_loss(whole)
     found = np.mean([to_numpy(x) for x in _on_each(strategy, subject, shares, added)])
     trial.close("The mean of the replicas' added losses", found, due, 1e-4 * max(abs(due), 1.0))
 
