@@ -9,6 +9,7 @@ metrics.json. Run it again to resume.
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import shutil
@@ -30,6 +31,7 @@ from layers_lib.examples.harness import ExampleError
 Array = np.ndarray[Any, Any]
 
 IGNORED = -1
+BURST = 8  # Tokens for each call of the compiled loop.
 
 
 def define_flags() -> None:
@@ -401,21 +403,35 @@ def end_tokens(folder: Path, config: Any) -> list[int]:
 def generator(model: LanguageModel, temperature: float, top_p: float) -> Any:
     """Returns a function from a prompt's tokens, a count and a seed to the tokens that follow."""
 
-    def next_token(tokens: Any, state: Any, seed: Any) -> Any:
-        logits, state = model.step(tokens, state)
+    def extend(latest: Any, state: Any, text: Any, seed: Any, index: Any) -> Any:
+        logits, state = model.step(latest, state)
         if temperature == 0:
-            return ops.cast(ops.argmax(logits, -1), "int32")[:, None], state
-        drawn = ll.sample_categorical(logits, temperature=temperature, top_p=top_p, seed=seed)
-        return drawn[:, None], state
+            token = ops.cast(ops.argmax(logits, -1), "int32")
+        else:
+            pair = ops.stack([seed, ops.cast(index, "int32")])
+            token = ll.sample_categorical(logits, temperature=temperature, top_p=top_p, seed=pair)
+        return token[:, None], state, ops.slice_update(text, [index], token)
 
-    step = harness.compiled(next_token, model.weights)
+    def begin(prompt: Any, text: Any, seed: Any) -> Any:
+        return extend(
+            prompt, model.initial_state(1, prompt.shape[1] + text.shape[0]), text, seed, 0
+        )
+
+    def go_on(carried: Any, seed: Any, start: Any, stop: Any) -> Any:
+        return ops.fori_loop(
+            start, stop, lambda index, c: extend(c[0], c[1], c[2], seed, index), carried
+        )
+
+    first, rest = (harness.compiled(each, model.weights) for each in (begin, go_on))
 
     def generate(prompt: Sequence[int], count: int, seed: int) -> Iterator[int]:
-        tokens = ops.convert_to_tensor([prompt], "int32")
-        state = model.initial_state(1, max_length=len(prompt) + count)
-        for index in range(count):
-            tokens, state = step(tokens, state, ops.convert_to_tensor([seed, index], "int32"))
-            yield int(ops.convert_to_numpy(tokens)[0, 0])
+        tensor = functools.partial(ops.convert_to_tensor, dtype="int32")
+        carried = first(tensor([prompt]), ops.zeros([count], "int32"), tensor(seed))
+        yield int(ops.convert_to_numpy(carried[2])[0])
+        for start in range(1, count, BURST):
+            stop = min(start + BURST, count)
+            carried = rest(carried, *map(tensor, (seed, start, stop)))
+            yield from ops.convert_to_numpy(carried[2])[start:stop].tolist()
 
     return generate
 

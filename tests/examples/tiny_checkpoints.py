@@ -76,7 +76,7 @@ def greedy(model, prompt, count):
     return found[0, len(prompt) :].tolist()
 
 
-def assert_same_as_transformers(example, folder, tokens=TOKENS, count=8):
+def assert_same_as_transformers(example, folder, tokens=TOKENS, count=11):
     model, other = example.load_model(folder), theirs(folder)
     due = logits(other, tokens)
     np.testing.assert_allclose(model.predict_on_batch(tokens), due, 0, 2e-5 * abs(due).max())

@@ -1,12 +1,12 @@
 """SmolLM2-135M in float32, on the backend that `KERAS_BACKEND` names, beside Transformers.
 
 `--work=hub_decoding` and `--work=hub_training` need KerasHub, and so `requirements-hub.txt`.
-Each side has a process of its own, for time and again for memory.
+The sides take turns in one process. For memory, each has a process of its own.
 """
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -75,7 +75,7 @@ def reading_the_weights() -> Step:
 
     matrix = np.ones((134_515_008 // 576, 576), np.float32)
     products = [lambda x=x: x @ x[0] for x in (matrix, torch.from_numpy(matrix))]
-    fastest = min(products, key=_median_seconds)
+    fastest = min(products, key=lambda product: _median_seconds([product]))
     return lambda: [fastest() for _ in range(_GENERATED)]
 
 
@@ -122,18 +122,22 @@ WORKS = {
 _WORKS = flags.DEFINE_multi_enum("work", ["training", "decoding"], list(WORKS), "What to measure.")
 
 
-def _median_seconds(step: Step) -> float:
-    step()
-    times: list[float] = []
-    while len(times) < 5 and sum(times) < 10:
+def _median_seconds(steps: Sequence[Step]) -> list[float]:
+    def timed(step: Step) -> float:
         start = time.perf_counter()
         step()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        return time.perf_counter() - start
+
+    for step in steps:
+        step()
+    rounds: list[list[float]] = []
+    while len(rounds) < 5 and sum(map(sum, rounds)) < 25:
+        rounds.append([*map(timed, steps)])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def _seconds(make: Callable[[], Step]) -> float:
-    return _median_seconds(make())
+def _seconds(work: str) -> list[float]:
+    return _median_seconds([make() for make in WORKS[work]])
 
 
 def _mib(make: Callable[[], Step]) -> float:
@@ -143,9 +147,9 @@ def _mib(make: Callable[[], Step]) -> float:
 
 def main(_: list[str]) -> None:
     for work in _WORKS.value:
-        for make in WORKS[work]:
-            with resident.new_process(for_memory=False) as timing:
-                seconds = timing(_seconds, make)
+        with resident.new_process(for_memory=False) as timing:
+            times = timing(_seconds, work)
+        for make, seconds in zip(WORKS[work], times, strict=True):
             found = f"{_GENERATED / seconds:.1f} tokens a second"
             if work.endswith("training"):
                 with resident.new_process(for_memory=True) as reading:

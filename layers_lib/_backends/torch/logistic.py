@@ -14,7 +14,7 @@ import torch
 
 from layers_lib._backends.torch.gradients import can_be_custom
 
-_BLOCK_ELEMENTS = 2**19
+_BLOCK_ELEMENTS = 2**20
 
 
 def scores(plain: Callable[..., Any], kernel: Any, parameters: Any, level: Any) -> Any:
@@ -30,14 +30,14 @@ class _Scores(torch.autograd.Function):
         (count, depth), wide = parameters.shape, getattr(torch, kernel.wide)
         groups = kernel.columns(depth, level.shape[1])
         order = torch.tensor(np.concatenate([*map(np.ravel, groups)]), device=level.device).long()
-        coarse, fine = (x.T.contiguous()[:, None] for x in kernel.places(level))
+        coarse, fine = (x.T[:, None].contiguous() for x in kernel.places(level))
         # On a CPU, a block's loss and gradient are found while it is in the cache.
         size = max(_BLOCK_ELEMENTS // depth if parameters.is_cpu else count, 1)
         losses, jacobians = [], []
         for block in zip(
             parameters.split(size), *(x.split(size, 2) for x in (coarse, fine)), strict=True
         ):
-            rows = block[0].T.contiguous().index_select(0, order).to(wide)
+            rows = block[0].T[order].to(wide)  # Four times as fast as `contiguous` on a matrix.
             losses.append(_loss_leaving_its_gradient(kernel, rows, *block[1:]))
             jacobians.append(rows)
         ctx.kernel = kernel
@@ -55,7 +55,7 @@ class _Scores(torch.autograd.Function):
         for rows, factor, part in zip(
             jacobians, d_loss.split(sizes), gradient.split(sizes), strict=True
         ):
-            part.copy_(rows.index_select(0, places).mul_(factor).T)
+            torch.mul(rows.index_select(0, places).T, factor[:, None], out=part)
         return None, gradient, None
 
 
