@@ -5,9 +5,10 @@ from typing import Any
 
 from keras import ops
 
+from layers_lib._backends.private_keras.calls import in_symbolic_scope
 from layers_lib._core.arguments import real_number
 from layers_lib._core.dtypes import float_dtype, wide_dtype
-from layers_lib._core.shapes import can_be_equal, is_unknowable, shape_of, sizes_agree
+from layers_lib._core.shapes import can_be_equal, shape_of, sizes_agree
 from layers_lib._core.symbolic import accepts_keras_tensors
 from layers_lib._core.tensors import as_tensor, nan_unless
 from layers_lib.attention._arguments import (
@@ -100,7 +101,7 @@ def dot_product_attention(
         segments = checked_segments(segments, query, key)
         planes[:0] = segments[:, None, :, None], segments[:, None, None]
         rule = dataclasses.replace(rule, is_packed=True)
-    if is_unknowable(*(size for x in tensors for size in ops.shape(x))):
+    if in_symbolic_scope():
         return ops.zeros([*ops.shape(query)[:3], value.shape[3]], float_dtype(query.dtype))
     q, k, v = (ops.cast(x, wide) for x in tensors)
     outputs = unless_misfit(
@@ -113,10 +114,11 @@ def dot_product_attention(
 
 
 def _check_shapes(query: Any, key: Any, value: Any) -> None:
+    """To infer shapes, Keras on PyTorch puts a prime in place of an unknown number of heads."""
     if not (
         all(len(shape or ()) == 4 and shape[3] and shape[2] != 0 for shape in (query, key, value))
         and can_be_equal(query[::3], key[::3])
         and can_be_equal(key[:3], value[:3])
-        and (None in (query[2], key[2]) or query[2] % key[2] == 0)
+        and (in_symbolic_scope() or None in (query[2], key[2]) or query[2] % key[2] == 0)
     ):
         raise ValueError(f"{_MISFIT} {query}, {key} and {value}")

@@ -75,7 +75,8 @@ class Attention(Block):
             only that, and needs no `max_length`. Each of its tensors has the batch first.
         step: `step(x, state, *, mask=None, **call_keywords)` returns `(y, state)`, with no dropout.
             `x` may be a whole prompt. `positions` and `segments` go on from the last real step
-            unless they are given. Cross-attention caches nothing: give it `value` at each step.
+            unless they are given. Cross-attention caches nothing: give it `value` at each step, and
+            call it first if that has another depth.
 
     Raises:
         ValueError: If an option is out of range: `num_heads`, `head_dim`, `causal`, `window`,
@@ -137,6 +138,7 @@ class Attention(Block):
         self._rotation = None if rotary is None else Rotation.of_mapping("rotary", rotary)
         self._norm = None if qk_norm is None else NormTemplate.of_norm(qk_norm, "qk_norm")
         self.use_bias = boolean("use_bias", use_bias)
+        self._is_self_attention = self._rule.causal or rotary is not None  # For a stack's `value`.
 
     def build(self, inputs_shape: Shape, value_shape: Shape | None = None) -> None:
         depth: Any = self.compute_output_shape(inputs_shape, value_shape)[-1]

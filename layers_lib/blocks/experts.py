@@ -125,7 +125,8 @@ class MixtureOfExperts(keras.layers.Layer):
             return weight_keywords("kernel", {**self._kernel_options, "kernel_constraint": None})
 
         def each_by_itself(shape: Shape, dtype: Any = None) -> Any:
-            return ops.stack([options()["initializer"](shape[1:], dtype) for _ in range(experts)])
+            starts = (_with_a_later_seed(options()["initializer"], n) for n in range(experts))
+            return ops.stack([start(shape[1:], dtype) for start in starts])
 
         def stacked(name: str, *shape: Any) -> Any:
             keywords = options() | {"initializer": each_by_itself}
@@ -152,7 +153,7 @@ class MixtureOfExperts(keras.layers.Layer):
             self._add_balance(probabilities, chosen, ops.reshape(ops.cast(real, wide), [-1, 1]))
         shares = ops.take_along_axis(probabilities, chosen, 1)
         if self.top_k > 1 if self.renormalize is None else self.renormalize:
-            shares = ops.softmax(ops.take_along_axis(logits, chosen, 1))
+            shares = shares / ops.sum(shares, 1, keepdims=True)
 
         dispatch = Dispatch.of(chosen, self.experts)
         hidden = dispatch.sent(ops.cast(rows, dtype))
@@ -218,3 +219,11 @@ def _likeliest(logits: Any, count: int) -> Any:
         chosen.append(ops.sum(ops.cast(earlier, "int32"), 1, keepdims=True))
         logits = ops.where(chosen[-1] == numbers, constant(-math.inf, logits.dtype), logits)
     return ops.concatenate(chosen, 1)
+
+
+def _with_a_later_seed(initializer: Any, offset: int) -> Any:
+    """One seed would make all the experts equal."""
+    config = initializer.get_config() if hasattr(initializer, "get_config") else {}
+    if not isinstance(config.get("seed"), int):
+        return initializer
+    return type(initializer).from_config(config | {"seed": config["seed"] + offset})

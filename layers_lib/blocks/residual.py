@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import keras
-import numpy as np
 from keras import ops
 
 from layers_lib._backends.private_keras import sharing
@@ -14,8 +13,7 @@ from layers_lib._backends.private_keras.models import call_off_graph
 from layers_lib._core import ragged
 from layers_lib._core.arguments import boolean
 from layers_lib._core.decoding import Stepper, sequence_shape, step_shape_of
-from layers_lib._core.dtypes import dtype_of
-from layers_lib._core.keywords import require_taken, taken_by
+from layers_lib._core.keywords import require_taken, symbolic_keywords, taken_by
 from layers_lib._core.layout import CHANNELS_LAST, layout_of
 from layers_lib._core.masks import mask_of, with_mask
 from layers_lib._core.ragged import is_ragged
@@ -126,8 +124,7 @@ class Residual(keras.layers.Layer):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.built:  # Keras tells `build` only of the first argument.
-            others = {k: v for k, v in kwargs.items() if k not in ("inputs", "mask", "training")}
-            symbolic = keras.tree.map_structure(_symbolic, others)
+            symbolic = symbolic_keywords(kwargs)
             self._first_keywords = lambda: symbolic  # Hidden from Keras's tracking.
         return super().__call__(*args, **kwargs)
 
@@ -233,9 +230,3 @@ class Residual(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**sharing.held_layers(config, "layer"))
-
-
-def _symbolic(value: Any) -> Any:
-    if ops.is_tensor(value) or isinstance(value, np.ndarray | keras.KerasTensor):
-        return keras.KerasTensor(shape_of(value), dtype_of(value))
-    return value

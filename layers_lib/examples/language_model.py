@@ -10,6 +10,7 @@ metrics.json. Run it again to resume.
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import shutil
@@ -95,7 +96,12 @@ FIXED |= {"rope_interleaved": False, "router_jitter_noise": 0, "quantization_con
 # Those that change no logit.
 NOTES = {"model_type", "architectures", "_name_or_path", "transformers_version", "is_llama_config"}
 NOTES |= {"transformers.js_config", "dtype", "torch_dtype", "bos_token_id", "pad_token_id"}
-NOTES |= {"initializer_range", "use_cache", "pretraining_tp"}
+NOTES |= {"initializer_range", "use_cache", "pretraining_tp", "unsloth_fixed", "unsloth_version"}
+NOTES |= {"_attn_implementation_autoset"}
+# Of generation_config.json. The flags stand for those of sampling and length.
+OF_GENERATION = {"_from_model_config", "eos_token_id", "max_length", "max_new_tokens"}
+OF_GENERATION |= {"do_sample", "temperature", "top_k", "top_p"}
+TIED = {"model.embed_tokens.weight", "lm_head.weight"}  # A tied checkpoint has either, or both.
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
 COMPANIONS = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 COMPANIONS += ["generation_config.json", "chat_template.jinja"]
@@ -320,8 +326,10 @@ def stored_tensors(folder: Path) -> Iterator[dict[str, Any]]:
 
 def load_weights(model: LanguageModel, folder: Path) -> None:
     wanted = list(sources(model))
-    names = {name for source in wanted for row in source.names for name in row}
     with stored_tensors(folder) as files:
+        if model.head.embedding and files.keys() & TIED == {"lm_head.weight"}:
+            wanted[0] = Source(wanted[0].variable, [["lm_head.weight"]])
+        names = {name for source in wanted for row in source.names for name in row}
 
         def read(name: str, shape: Sequence[int]) -> Any:
             found = files[name].get_slice(name)
@@ -334,7 +342,7 @@ def load_weights(model: LanguageModel, folder: Path) -> None:
             raise ExampleError(f"{folder} lacks the weight {missing[0]}.")
         for name in sorted(files.keys() - names):
             is_tied = name == "lm_head.weight" and np.array_equal(
-                *(read(n, model.embedding.embeddings.shape) for n in (name, wanted[0].names[0][0]))
+                *(read(n, model.embedding.embeddings.shape) for n in TIED)
             )
             if not (is_tied or name.endswith("rotary_emb.inv_freq")):  # Both only repeat others.
                 raise ExampleError(
@@ -436,7 +444,12 @@ def generator(model: LanguageModel, temperature: float, top_p: float) -> Any:
     return generate
 
 
-def encoded_prompt(tokenizer: Any, config: Any) -> list[int]:
+def encoded_prompt(folder: Path, tokenizer: Any, config: Any) -> list[int]:
+    path = folder / "generation_config.json"
+    for name, value in (read_json(path) if path.exists() else {}).items():
+        is_off = value == 1 if name.endswith(("_penalty", "num_beams")) else not value
+        if not (is_off or name in OF_GENERATION or name in NOTES):
+            raise ExampleError(f"{path} has {name}={value!r}, which is not implemented.")
     prompt: list[int] = tokenizer.encode(FLAGS.prompt).ids
     if not prompt:
         raise ExampleError("--prompt is empty, and this model has no token to start from.")
@@ -452,18 +465,23 @@ def write_sample(
     model: Any, tokenizer: Any, prompt: list[int], ends: list[int], path: Path
 ) -> None:
     """Prints the continuation as it comes. A token's text may depend on those around it."""
-    tokens, start, shown, text = list(prompt), len(tokenizer.decode(prompt)), 0, ""
-    for token in generator(model, FLAGS.temperature, FLAGS.top_p)(
-        prompt, FLAGS.generate, FLAGS.seed
-    ):
-        if token in ends:
-            break
-        tokens.append(token)
-        text = tokenizer.decode(tokens)[start:]
-        whole = text.rstrip("\N{REPLACEMENT CHARACTER}")  # The rest of its bytes may follow.
-        print(whole[shown:], end="", flush=True)
-        shown = max(shown, len(whole))
-    print(text[shown:])
+    context, text = prompt, ""
+    waiting: list[int] = []
+    generate = generator(model, FLAGS.temperature, FLAGS.top_p)
+    tokens = itertools.takewhile(
+        lambda t: t not in ends, generate(prompt, FLAGS.generate, FLAGS.seed)
+    )
+    for token in itertools.chain(tokens, [None]):
+        waiting += [] if token is None else [token]
+        before, both = tokenizer.decode(context), tokenizer.decode(context + waiting)
+        # Bytes that are no character can void those before them.
+        piece = both[len(before) :] if both.startswith(before) else tokenizer.decode(waiting)
+        if token is None or not piece.endswith(
+            "\N{REPLACEMENT CHARACTER}"
+        ):  # Else more may follow.
+            print(piece, end="", flush=True)
+            context, waiting, text = context + waiting, [], text + piece
+    print()
     with harness.atomically(path) as partial:
         partial.write_bytes(text.encode())
 
@@ -544,7 +562,7 @@ def main() -> None:
     )
     config = read_config(folder)
     tokenizer, ends = read_tokenizer(folder, config), end_tokens(folder, config)
-    prompt = None if FLAGS.prompt is None else encoded_prompt(tokenizer, config)
+    prompt = None if FLAGS.prompt is None else encoded_prompt(folder, tokenizer, config)
     stream = None if text is None else packed(text, tokenizer, ends)
     if text is not None and FLAGS.length > config.max_position_embeddings:
         limit = config.max_position_embeddings

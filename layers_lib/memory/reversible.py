@@ -1,5 +1,6 @@
 """A stack that reconstructs each block's inputs from its outputs."""
 
+import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -14,9 +15,13 @@ from layers_lib._backends.private_keras.attachments import set_mask
 from layers_lib._backends.private_keras.models import call_off_graph, parts
 from layers_lib._core import ragged
 from layers_lib._core.arguments import whole_number
+from layers_lib._core.decoding import Stepper
 from layers_lib._core.dtypes import wide_dtype
-from layers_lib._core.masks import alias
+from layers_lib._core.keywords import taken_by
+from layers_lib._core.masks import alias, mask_of, with_mask
 from layers_lib._core.shapes import can_be_equal, shape_of
+from layers_lib._core.tensors import as_tensor
+from layers_lib._core.wrapping import require_decoder
 from layers_lib.memory._blocks import are_layers
 
 _UNNORMALIZED_RUN = 4  # Blocks that may double their activations, and still be undone well.
@@ -60,6 +65,11 @@ class ReversibleStack(keras.Layer):
 
     Returns:
         `Float[batch *positions channels]`: `y1` then `y2`, in the stack's compute dtype.
+
+    Methods:
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding along axis 1, as in `Conv`. The state is a tuple with each layer's.
+        step: `step(x, state, *, mask=None)` returns `(y, state)`, through each layer's `step`.
 
     Raises:
         TypeError: If `blocks` is not a list of pairs of layers.
@@ -146,15 +156,40 @@ class ReversibleStack(keras.Layer):
         growing = [index for index, pair in enumerate(pairs) if not all(map(_is_normalized, pair))]
         return [0, *growing[_UNNORMALIZED_RUN::_UNNORMALIZED_RUN], len(pairs)]
 
-    def _step(self, branch: keras.Layer, mask: Any) -> Any:
+    def _step(self, branch: keras.Layer, mask: Any, call: Any = None) -> Any:
         def step(half: Any) -> Any:
             x = alias(ops.cast(half, self.compute_dtype))
             set_mask(x, mask)
-            y = branch(x)
+            y = (call or branch)(x)
             _check_shape(branch, shape_of(half), y)
             return ops.cast(y, half.dtype)
 
         return step
+
+    def initial_state(
+        self, batch_size: Any, *, step_shape: Any = None, max_length: int | None = None
+    ) -> tuple[Any, ...]:
+        """Returns the state before the first step."""
+        if step_shape is not None and not self.built:
+            self.build((None, None, *step_shape))
+        half = {} if step_shape is None else {"step_shape": (*step_shape[:-1], step_shape[-1] // 2)}
+        for branch in self.branches:
+            require_decoder("each layer of `blocks`", branch)
+        return tuple(
+            each.initial_state(
+                batch_size, **half, **taken_by(each, "initial_state", max_length=max_length)
+            )
+            for each in self.branches
+        )
+
+    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, tuple[Any, ...]]:
+        """Returns the outputs for the next steps, `x`, and the state after them."""
+        mask, stepper = mask_of(x, mask), Stepper(state, len(self.branches))
+        a, b = ops.split(as_tensor(x, wide_dtype(self.compute_dtype)), 2, axis=-1)
+        for branch in self.branches:
+            a, b = b, a + self._step(branch, mask, functools.partial(stepper, branch))(b)
+        y = ops.cast(ops.concatenate([a, b], axis=-1), self.compute_dtype)
+        return with_mask(y, mask), stepper.after
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         if self.built and input_shape[-1] != self._built_channels:

@@ -12,7 +12,7 @@ from layers_lib._backends.private_keras import sharing
 from layers_lib._backends.private_keras.models import call_off_graph
 from layers_lib._core.arguments import whole_number
 from layers_lib._core.decoding import Stepper, shape_of_steps, step_shape_of
-from layers_lib._core.keywords import require_taken, taken_by
+from layers_lib._core.keywords import for_a_block, require_taken, symbolic_keywords, taken_by
 from layers_lib._core.masks import with_mask
 from layers_lib._core.ragged import is_ragged
 from layers_lib._core.shapes import is_shape, shape_of
@@ -28,7 +28,7 @@ def _called(block: Any, x: Any, **keywords: Any) -> Any:
 
 def _in_turn(blocks: Sequence[Any], call: Callable[..., Any], x: Any, keywords: Any) -> Any:
     for block in blocks:
-        x = call(block, x, **taken_by(block, "call", **keywords))
+        x = call(block, x, **for_a_block(block, "call", keywords))
     return x
 
 
@@ -54,7 +54,9 @@ class RecomputeStack(keras.Layer):
 
     Call arguments:
         inputs: `Float[batch *positions depth]`. With no budget, whatever the first block takes.
-            Any other keyword, such as `segments`, goes to each block that takes it.
+            Any other keyword, such as `segments`, goes to each block that takes it, and a budget
+            is planned without it. A `value` goes, with `value_mask` and `attention_mask`, to each
+            attention but an `Attention` that is causal or rotary, which gets the rest.
         mask: `Bool[batch *positions]`. Goes from block to block.
         training: Passed to the blocks.
 
@@ -114,13 +116,21 @@ class RecomputeStack(keras.Layer):
         self.memory_budget = memory_budget
         self.budget_shape = budget_shape
         self.supports_masking = True
+        self._first_keywords: Callable[[], dict[str, Any]] = dict
         self._plan_for = functools.lru_cache(maxsize=64)(self._make_plan)
         if not kwargs.get("trainable", True):
             self.trainable = False  # Reaches the blocks, as the constructor's does not.
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.built:
+            symbolic = symbolic_keywords(kwargs)
+            self._first_keywords = lambda: symbolic  # Hidden from Keras's tracking.
+        return super().__call__(*args, **kwargs)
+
     def build(self, input_shape: Any) -> None:
+        keywords, self._first_keywords = self._first_keywords(), dict
         if not all(block.built for block in self.blocks):
-            self.compute_output_shape(input_shape)
+            self._output_shape(input_shape, keywords)
 
     def plan(self, input_shape: Sequence[int] | None = None) -> _plan.Plan:
         """Returns the plan for inputs of this shape, by default `budget_shape`. Print it."""
@@ -200,7 +210,7 @@ class RecomputeStack(keras.Layer):
         x = x if mask is None else with_mask(as_tensor(x), as_tensor(mask))
         stepper = Stepper(state, len(self.blocks))
         for block in self.blocks:
-            x = stepper(block, x, **taken_by(block, "step", **keywords))
+            x = stepper(block, x, **for_a_block(block, "step", keywords))
         return x, stepper.after
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
@@ -215,8 +225,13 @@ class RecomputeStack(keras.Layer):
         )
 
     def compute_output_shape(self, input_shape: Any) -> Any:
+        return self._output_shape(input_shape, {})
+
+    def _output_shape(self, input_shape: Any, keywords: Any) -> Any:
         tensor = functools.partial(keras.KerasTensor, dtype=self.compute_dtype)
-        outputs = self.compute_output_spec(keras.tree.map_shape_structure(tensor, input_shape))
+        outputs = self.compute_output_spec(
+            keras.tree.map_shape_structure(tensor, input_shape), **keywords
+        )
         return keras.tree.map_structure(lambda y: y.shape, outputs)
 
     def get_config(self) -> dict[str, Any]:

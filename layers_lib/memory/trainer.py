@@ -1,5 +1,6 @@
 """Training a language model in little memory."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -45,7 +46,7 @@ class _Trainer(keras.Model):
         metrics = {name: accuracies(given[name]) for name in ("metrics", "weighted_metrics")}
         self._has_metrics = any(metrics.values())
         self.built = True
-        self.compile(
+        super().compile(
             model.optimizer,
             loss,
             given["loss_weights"],
@@ -55,6 +56,9 @@ class _Trainer(keras.Model):
             jit_compile=model.jit_compile,
             auto_scale_loss=False,  # The model's optimizer has that already, if it is to.
         )
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("Compile the model itself, and give that to `low_memory_trainer` again.")
 
     def _delegated(self, name: str, *args: Any, **kwargs: Any) -> Any:
         return getattr(self._model(), name)(*args, **kwargs)
@@ -112,8 +116,8 @@ def low_memory_trainer(model: keras.Model) -> keras.Model:
     `model`, with the same loss, accuracy and gradients. What comes before the projection onto the
     vocabulary runs as in `recompute_model`, and the loss as in `chunked_cross_entropy`.
 
-    Its `predict`, `generate`, `save`, `save_weights` and `load_weights` are those of `model`. Make
-    a new one after changing what is trainable, as `enable_lora` does, and compiling again.
+    Its `predict`, `generate`, `save`, `save_weights` and `load_weights` are those of `model`. It
+    cannot be compiled: after `enable_lora`, say, compile `model` again and make a new one.
 
     Args:
         model: A compiled functional or Sequential model, such as a KerasHub `CausalLM`. Its last
@@ -153,4 +157,6 @@ def low_memory_trainer(model: keras.Model) -> keras.Model:
     body = RecomputedModel(inputs_of(graph), hidden, name="body")
     body.dtype_policy = model.dtype_policy
     kind = _TaskTrainer if hasattr(model, "preprocess_samples") else _Trainer
-    return kind(model, body, Vocabulary(projector, outputs[0].shape[-1]))
+    strategy = getattr(model, "distribute_strategy", None)  # A model trains where it was made.
+    with strategy.scope() if strategy else contextlib.nullcontext():
+        return kind(model, body, Vocabulary(projector, outputs[0].shape[-1]))

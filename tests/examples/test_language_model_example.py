@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import tiny_checkpoints
+import tokenizers
 from example_runs import contents, metrics_in, run
 from safetensors.numpy import load_file, save_file
 from tiny_checkpoints import TOKENS, VARIANTS, assert_same_as_transformers, theirs
@@ -127,6 +128,12 @@ def with_weights(**changes):
         (with_config(tie_word_embeddings=True), "the weight lm_head.weight"),
         (with_config(intermediate_size=8), "up_proj.weight is F32(24, 16)"),
         (with_config(max_position_embeddings=66), "the model's length is 66"),
+        (
+            lambda folder: (folder / "generation_config.json").write_text(
+                '{"repetition_penalty": 2}'
+            ),
+            "repetition_penalty=2",
+        ),
         (with_weights(extra=np.ones(1)), "the weight extra"),
         (with_weights(**{"model.norm.weight": None}), "lacks the weight model.norm.weight"),
         (with_weights(**{"model.norm.weight": np.ones(16, np.int8)}), "model.norm.weight is I8"),
@@ -153,3 +160,22 @@ def test_an_empty_text_is_named(text, cause, stored, tmp_path, error_of):
     flags = f"--model={stored}", f"--text={tmp_path / 'a.txt'}", f"--output_dir={tmp_path / 'out'}"
     assert cause in error_of(*flags)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_tied_checkpoint_may_hold_only_the_head(stored, tmp_path):
+    folder = shutil.copytree(stored, tmp_path / "model")
+    with_config(tie_word_embeddings=True)(folder)
+    with_weights(**{"model.embed_tokens.weight": None})(folder)
+    table = language_model.load_model(folder).embedding.embeddings
+    np.testing.assert_array_equal(table, load_file(folder / "model.safetensors")["lm_head.weight"])
+
+
+def test_a_cut_character_spoils_no_other(stored, tmp_path, monkeypatch):
+    folder = shutil.copytree(stored, tmp_path / "model")
+    spelt = tokenizers.models.BPE({f"<0x{n:02X}>": n for n in range(256)}, [], byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(spelt)
+    tokenizer.decoder = tokenizers.decoders.ByteFallback()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    monkeypatch.setattr(language_model, "generator", lambda *_: lambda *_: "世界".encode()[:4])
+    assert run(language_model, f"--model={folder}", "--prompt=你", f"--output_dir={tmp_path}") == 0
+    assert (tmp_path / "sample.txt").read_text("utf-8") == "世\N{REPLACEMENT CHARACTER}"

@@ -149,3 +149,37 @@ def test_a_model_learns_in_fit(policy):
     rows = np.random.default_rng(0).integers(4, size=(2, 6))
     losses = model.fit([rows, SEGMENTS], rows, epochs=30, verbose=0).history["loss"]
     assert losses[-1] < losses[0] / 3
+
+
+def test_a_stack_gives_a_value_only_to_cross_attention():
+    own, cross, x, memory = (
+        ll.Residual(attention()),
+        ll.Residual(ll.Attention(2)),
+        normal(2, 6, 4),
+        normal(2, 5, 3),
+    )
+    found = ll.RecomputeStack([own, cross])(x, value=memory, segments=SEGMENTS)
+    assert_same([found], [cross(own(x, segments=SEGMENTS), value=memory)])
+
+
+@pytest.mark.parametrize(
+    "hide", [lambda a: keras.Sequential([a]), lambda a: ll.ReversibleStack([(a, a)])]
+)
+def test_segments_that_cannot_reach_an_attention_are_refused(hide):
+    with pytest.raises(TypeError, match="`segments` cannot reach"):
+        ll.RecomputeStack([attention(), hide(attention(head_dim=2))])(
+            normal(2, 6, 4), segments=SEGMENTS
+        )
+
+
+def test_a_reversible_stack_decodes():
+    stack = ll.ReversibleStack([(ll.Residual(attention()), ll.Residual(ll.FeedForward(3)))])
+    x, state = normal(2, 4, 8), stack.initial_state(2, step_shape=[8], max_length=4)
+    first, state = stack.step(x[:, :3], state)
+    assert_same([ops.concatenate([first, stack.step(x[:, 3:], state)[0]], 1)], [stack(x)])
+
+
+def test_a_seeded_initializer_gives_each_expert_its_own_values():
+    layer = ll.MixtureOfExperts(2, 3, kernel_initializer=keras.initializers.RandomNormal(seed=1))
+    layer.build((None, 2))
+    assert all((first != second).all() for first, second in layer.get_weights()[1:])

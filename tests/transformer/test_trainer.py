@@ -59,3 +59,15 @@ def test_its_steps_are_the_plain_ones(make, tmp_path):
     loaded = keras.saving.load_model(tmp_path / "a.keras")
     assert_same(*([m.predict_on_batch(TOKENS)] for m in (trainer, plain)), 1e-4)
     assert_same(loaded.optimizer.variables, plain.optimizer.variables, 1e-4)
+
+
+def test_it_cannot_be_compiled_to_take_hidden_states_for_logits():
+    with pytest.raises(TypeError, match="Compile the model itself"):
+        ll.low_memory_trainer(compiled(True, stock())).compile("sgd", stock())
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="is about `tf.distribute`")
+def test_it_trains_under_the_models_strategy(mirrored):
+    with mirrored.scope():
+        model = compiled(True, stock())
+    assert ll.low_memory_trainer(model).distribute_strategy is mirrored

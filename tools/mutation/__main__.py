@@ -1,7 +1,7 @@
-"""Mutates the five core families, and judges each mutant by conformance alone.
+"""Mutates the five core families and the code that their kernels share, and judges each.
 
-A survivor that cannot change behaviour goes into equivalent.toml, with the reason. The run fails
-if conformance catches less than 95% of the rest.
+Only conformance judges. A survivor that cannot change behaviour goes into equivalent.toml, with the
+reason. The run fails if it catches less than 95% of the rest.
 """
 
 import collections
@@ -34,11 +34,14 @@ _TENSORFLOW = "_backends/tensorflow"  # The mutants are judged on it.
 FAMILIES = {
     "normalization": Family(
         (
-            "normalization/layer_normalization.py",
-            "normalization/_standardize.py",
-            *(f"{_TENSORFLOW}/{name}.py" for name in ("layer_norm", "blockwise", "derived")),
+            *(f"normalization/{n}.py" for n in ("layer_normalization", "_axes", "_standardize")),
+            f"{_TENSORFLOW}/layer_norm.py",
         ),
-        ("layer_norm", "LayerNorm"),
+        ("layer_norm", "LayerNorm", "rms_norm"),
+    ),
+    "tuned_kernels": Family(
+        (f"{_TENSORFLOW}/blockwise.py", f"{_TENSORFLOW}/derived.py"),
+        ("layer_norm", "discretized_mix_logistic_loss", "chunked_cross_entropy"),
     ),
     "convolution": Family(
         (

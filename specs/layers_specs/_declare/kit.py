@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
 SituationName = Literal[
@@ -59,6 +60,9 @@ class Kit(Protocol):
 
     def gradient(self, function: Callable[[], Any], variable: Any) -> Any:
         """Returns the gradient of the sum of `function()` for `variable`."""
+
+    def channels_first(self) -> AbstractContextManager[Any]:
+        """Returns a context in which the framework's default layout is channels first."""
 
     def situations(self, name: SituationName) -> Sequence[Callable[..., Any]]:
         """Returns the framework's own triggers for a `Situations` in one of the library's specs."""

@@ -143,7 +143,8 @@ class Attention(Decoder):
             only that, and needs no `max_length`. Each of its tensors has the batch first.
         step: `step(x, state, *, mask=None, **call_keywords)` returns `(y, state)`, with no dropout.
             `x` may be a whole prompt. `positions` and `segments` go on from the last real step
-            unless they are given. Cross-attention caches nothing: give it `value` at each step.
+            unless they are given. Cross-attention caches nothing: give it `value` at each step, and
+            call it first if that has another depth.
 
     Raises:
         ValueError: If an option is out of range: `num_heads`, `head_dim`, `causal`, `window`,

@@ -115,6 +115,24 @@ def _formula(function: Callable[[Any, Any], Any]) -> _MakeNorm:
     return lambda kit: kit.layers.Lambda(lambda x: function(kit.ops, x))
 
 
+def _alike_in_both_layouts(axes_last: Any, axes_first: Any, activation: Any = "relu") -> Any:
+    """A layer given as `norm` counts its axes in the block's layout."""
+
+    def trigger(ConvBlock: Any, LayerNorm: Any, kit: Kit) -> None:
+        x, mask = np.random.default_rng(0).normal(size=(2, 5, 2)), np.arange(5) < [[5], [3]]
+        options = {"kernel_sizes": [2, 2], "activation": activation}
+        last = ConvBlock(3, norm=LayerNorm(axes_last, 0.5, False, False), **options)
+        norm = LayerNorm(axes_first, 0.5, False, False)
+        first = ConvBlock(3, norm=norm, data_format="channels_first", **options)
+        due = kit.ops.convert_to_numpy(last(x, mask=mask))
+        first(x.mT.copy())
+        first.set_weights(last.get_weights())
+        found = kit.ops.convert_to_numpy(first(x.mT.copy(), mask=mask)).mT
+        np.testing.assert_allclose(found[mask], due[mask], 1e-4, 1e-5)
+
+    return trigger
+
+
 # Other steps change these by rounding alone, or not at all.
 _STEPWISE_NORMS: list[_MakeNorm] = [
     _formula(lambda ops, x: ops.sqrt(-ops.exp(x))),
@@ -227,6 +245,12 @@ _FAINT_LEAK = _formula(lambda ops, x: x + 0.01 * ops.mean(x, 1, keepdims=True))
             *map(_called, _STEPWISE_NORMS),
             *(_decoded(norm, 2, padding="causal") for norm in _STEPWISE_NORMS),
             _called(_formula(lambda ops, x: ops.cumsum(x, 1))),
+            _called(lambda kit: kit.layers.Reshape((-1, 2))),  # It is tied to the channels alone.
+        ],
+        "counts its axis from the end": [
+            _alike_in_both_layouts(-1, 1),
+            _alike_in_both_layouts(1, 2),
+            _alike_in_both_layouts((1, 2), (1, 2), "tanh"),
         ],
     },
     # Keras's batch norm scales `x` and the mean apart, by up to 1 / sqrt(epsilon), then subtracts.

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from layers_specs import Array, Kit, Layer, Result, Shape, Weight, Weights, choice, spec
+from layers_specs import Array, Kit, Result, Shape, Weight, Weights, choice, spec
+from layers_specs.convolution._shared import Decoder
 from layers_specs.memory._shared import BLOCKS, LAWS
 
 
@@ -69,7 +70,7 @@ def _on_growing_blocks(**options: Any) -> Callable[..., None]:
     },
     accepts={"every fourth block": _on_growing_blocks()},
 )
-class ReversibleStack(Layer):
+class ReversibleStack(Decoder):
     """Applies reversible residual blocks, whose inputs it recovers instead of keeping them.
 
     The channels are split into halves `x1` and `x2`, and each block `(f, g)` computes
@@ -103,6 +104,11 @@ class ReversibleStack(Layer):
 
     Returns:
         `Float[batch *positions channels]`: `y1` then `y2`, in the stack's compute dtype.
+
+    Methods:
+        initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
+            decoding along axis 1, as in `Conv`. The state is a tuple with each layer's.
+        step: `step(x, state, *, mask=None)` returns `(y, state)`, through each layer's `step`.
 
     Raises:
         TypeError: If `blocks` is not a list of pairs of layers.

@@ -58,7 +58,9 @@ class RecomputeStack(Decoder):
 
     Call arguments:
         inputs: `Float[batch *positions depth]`. With no budget, whatever the first block takes.
-            Any other keyword, such as `segments`, goes to each block that takes it.
+            Any other keyword, such as `segments`, goes to each block that takes it, and a budget
+            is planned without it. A `value` goes, with `value_mask` and `attention_mask`, to each
+            attention but an `Attention` that is causal or rotary, which gets the rest.
         mask: `Bool[batch *positions]`. Goes from block to block.
         training: Passed to the blocks.
 

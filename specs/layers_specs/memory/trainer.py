@@ -40,8 +40,8 @@ def low_memory_trainer(model: Any) -> Any:
     `model`, with the same loss, accuracy and gradients. What comes before the projection onto the
     vocabulary runs as in `recompute_model`, and the loss as in `chunked_cross_entropy`.
 
-    Its `predict`, `generate`, `save`, `save_weights` and `load_weights` are those of `model`. Make
-    a new one after changing what is trainable, as `enable_lora` does, and compiling again.
+    Its `predict`, `generate`, `save`, `save_weights` and `load_weights` are those of `model`. It
+    cannot be compiled: after `enable_lora`, say, compile `model` again and make a new one.
 
     Args:
         model: A compiled functional or Sequential model, such as a KerasHub `CausalLM`. Its last

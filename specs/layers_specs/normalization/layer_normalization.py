@@ -37,6 +37,14 @@ def _around_a_million(rng: np.random.Generator, shape: Shape) -> Array:
     return 1e6 + rng.normal(size=shape)
 
 
+def _under_channels_first(shape: Shape, mask_shape: Shape, axis: Axis = 1) -> Any:
+    def trigger(LayerNorm: Any, kit: Kit) -> None:
+        with kit.channels_first():
+            LayerNorm(axis)(np.ones(shape), mask=np.ones(mask_shape, bool))
+
+    return trigger
+
+
 def _meet_an_unknown_size(layer_norm: Any, kit: Kit) -> None:
     kit.traced(lambda x: layer_norm(x, np.ones(3)), [2, None])(kit.ops.ones((2, 1)))
 
@@ -126,10 +134,23 @@ def layer_norm(
     raises={
         "`epsilon` is negative": BAD_EPSILONS,
         "`axis` is empty": BAD_AXES,
+        "need a size": lambda LayerNorm, kit: LayerNorm(1, center=False)(kit.symbolic([None, 2])),
         "`center` or `scale`": [{"center": "false"}, {"scale": None}],
-        "`mask` does not match": lambda LayerNorm: LayerNorm()(
-            np.ones((2, 3, 4)), mask=np.ones((2, 5), bool)
-        ),
+        "`mask` does not match": [
+            lambda LayerNorm: LayerNorm()(np.ones((2, 3, 4)), mask=np.ones((2, 5), bool)),
+            _under_channels_first((2, 3, 3), (2, 3)),
+            _under_channels_first((1, 2, 2, 2), (1, 2, 2), axis=(1, 3)),
+        ],
+    },
+    accepts={
+        "could be of either": [
+            _under_channels_first((2, 3, 3), (2, 1, 3)),
+            _under_channels_first((2, 3, 3), (2, 3, 1)),
+            _under_channels_first((2, 3, 4), (2, 3)),
+            _under_channels_first((2, 3, 3), (2, 3), axis=2),
+            _under_channels_first((3, 3), (3,)),
+            _under_channels_first((2, 3, 3, 3), (2, 1, 3)),
+        ]
     },
     hard={
         "within 1e-3 at a mean of 1e6": Hard(
@@ -165,6 +186,7 @@ class LayerNorm(Layer):
     Raises:
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `axis` is empty, repeats an axis or names one that the inputs do not have.
+        ValueError: If the weights need a size along `axis` that is not known.
         ValueError: If `center` or `scale` is neither true nor false.
         ValueError: If `mask` does not match the leading axes of the inputs.
 

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from layers_conform.errors import Unsuitable
+from layers_conform.frameworks.keras.construction import image_data_format
 from layers_specs import Kit
 from layers_specs._declare.kit import SituationName
 
@@ -28,6 +29,9 @@ class KerasKit(Kit):
 
     def sequential(self, *layers: Any) -> Any:
         return keras.Sequential(list(layers))
+
+    def channels_first(self) -> Any:
+        return image_data_format("channels_first")
 
     def ragged(self, rows: Sequence[Any]) -> Any:
         raise Unsuitable("This backend has no ragged tensors.")
