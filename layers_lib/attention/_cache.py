@@ -88,4 +88,4 @@ def _ones_first(flags: Any, values: Any) -> Any:
 def of_the_last_real(real: Any, values: Any, otherwise: Any) -> Any:
     count = ops.sum(real, 1)
     is_last = real * ops.cast(ops.cumsum(real, 1) == count[:, None], "int32")
-    return ops.where(count > 0, ops.sum(values * is_last, 1), otherwise)
+    return ops.where(count > 0, ops.cast(ops.sum(values * is_last, 1), "int32"), otherwise)

@@ -84,7 +84,8 @@ def breaks(old, new):
         return ["it is gone"]
     by_position = [[p[0] for p in side if p[1].startswith("POSITIONAL")] for side in (old, new)]
     found = [f"{p[0]} is gone or has changed" for p in old if p not in new]
-    found += [f"{p[0]} is new and required" for p in new if p not in old and p[2] is None]
+    added = [p for p in new if p not in old and not p[1].startswith("VAR_")]
+    found += [f"{p[0]} is new and required" for p in added if p[2] is None]
     if by_position[1][: len(by_position[0])] != by_position[0]:
         found.append("the order has changed")
     return found
@@ -104,6 +105,7 @@ def test_every_signature_and_flag_is_recorded():
     ("changed", "is_a_break"),
     [
         (lambda x, y=1, *, z=2: 0, False),
+        (lambda x, y=1, **more: 0, False),
         (lambda x, y=2: 0, True),
         (lambda x, why=1: 0, True),
         (lambda x, *, y=1: 0, True),
