@@ -156,6 +156,8 @@ def test_functional_graphs():
     nodes = keras_models.graph_nodes(graph)
     assert [node.operation for node in nodes] == model.layers
     assert keras_models.node_arguments(nodes[1], {id(nodes[0].outputs[0]): 5}) == ((5,), {})
+    assert keras_models.inputs_of(graph) is graph.inputs[0]
+    assert keras_models.last_call(graph.outputs[0])[:2] == (model.layers[1], nodes[0].outputs[0])
     assert Doubled.sharing(model)(np.ones((1, 1))) == 2
 
 

@@ -44,6 +44,7 @@ class RunningSum(keras.Layer):
         return (y := state + ops.cumsum(x, 1)), y[:, -1:]
 
 
+@pytest.mark.slow
 def test_a_stack_gives_keywords_to_the_blocks_that_take_them():
     parts, x = blocks(rate=0.3), normal(2, 6, 4)
     stack = ll.RecomputeStack(parts)
