@@ -74,7 +74,7 @@ class _Tile:
 
     def __init__(self, rule: Rule, parts: Sequence[Any], planes: Sequence[Any], seed: Any) -> None:
         self.query, self.key, self.value, *self.bias = parts
-        self._rule = rule
+        self._rule, self._sees_any = rule, None
         visible = _visible(rule, list(planes), self.bias)
         if visible is not None:
             self._forget_the_unseen(visible)
@@ -98,7 +98,8 @@ class _Tile:
             seen = ops.broadcast_to(seen, [batch, heads, keys, 1])
             seen = ops.any(ops.reshape(seen, [batch, key_heads, heads // key_heads, keys, 1]), 2)
         self.key, self.value = (ops.where(seen, x, zero) for x in (self.key, self.value))
-        self.query = ops.where(ops.any(visible, 3, keepdims=True), self.query, zero)
+        self._sees_any = ops.any(visible, 3, keepdims=True)
+        self.query = ops.where(self._sees_any, self.query, zero)
 
     def _grouped(self, x: Any) -> Any:
         """Makes the heads that share a key head into more queries of one head."""
@@ -127,7 +128,11 @@ class _Tile:
 
     def sums(self, top: Any) -> tuple[Any, Any]:
         odds = ops.exp(self.scores - top)
-        return self._over_keys(self._dropped(odds), self.value), ops.sum(odds, 3, keepdims=True)
+        sums = self._over_keys(self._dropped(odds), self.value), ops.sum(odds, 3, keepdims=True)
+        if self._sees_any is None:
+            return sums
+        zero = ops.zeros((), odds.dtype)  # LiteRT makes -inf finite, and gives such queries odds.
+        return ops.where(self._sees_any, sums[0], zero), ops.where(self._sees_any, sums[1], zero)
 
     def gradients(self, top: Any, d_sums: Any, d_totals: Any) -> list[Any]:
         odds = ops.exp(self.scores - top)

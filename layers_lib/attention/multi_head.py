@@ -300,7 +300,7 @@ class Attention(Block):
             segments = ops.cast(checked_segments(segments, x, x), "int32")
         if positions is None:
             positions = _cache.positions_of(real, segments, cursor.position, cursor.segment)
-        positions = ops.cast(checked_positions(positions, x), "int32")
+        positions = checked_positions(positions, x)
         own = ops.zeros_like(real) + cursor.segment[:, None] if segments is None else segments
         query, key, value = self._heads(x, x, mask, mask, positions, training=False)
         seen, cached = _cache.extended(cached, _cache.Steps(key, value, real, own))
@@ -311,7 +311,7 @@ class Attention(Block):
         message = "Decoding has run past `max_length`. Give `initial_state` a larger one."
         fits = passed(is_open | (cursor.room >= count), message)
         cursor = _cache.Cursor(
-            _cache.of_the_last_real(real, positions + 1, cursor.position),
+            _cache.of_the_last_real(real, ops.cast(positions, "int32") + 1, cursor.position),
             _cache.of_the_last_real(real, own, cursor.segment),
             ops.where(is_open, cursor.room, ops.maximum(cursor.room - count, 0)),
         )

@@ -11,7 +11,7 @@ from keras import ops
 from layers_lib._core.arguments import option, real_number
 from layers_lib._core.dtypes import dtype_of, float_dtype, is_integer, wide_dtype
 from layers_lib._core.shapes import can_be_equal, shape_of
-from layers_lib._core.tensors import as_tensor, constant
+from layers_lib._core.tensors import as_tensor, constant, nan_unless, passed
 from layers_lib.sequence._frequencies import checked_scaling, frequencies_and_gain
 
 _DIGIT = (
@@ -96,10 +96,13 @@ def _angles(positions: Any, frequencies: Any, dtype: str) -> Any:
     """In float32, takes the whole turns out of each digit's share before anything is rounded."""
     if dtype == "float64":
         return ops.cast(positions, dtype) * constant(frequencies, dtype)
-    digits = 6 if "64" in dtype_of(positions) else 3
-    turns = 0.0
-    for place in range(digits):
-        digit = ops.cast(positions if place == digits - 1 else positions % _DIGIT, dtype)
+    turns: Any = 0.0
+    if "64" in dtype_of(positions):
+        given, positions = positions, ops.cast(positions, "int32")
+        fits = passed(ops.cast(positions, given.dtype) == given, "`positions` must fit 32 bits.")
+        turns = nan_unless(fits, ops.zeros((), dtype))
+    for place in range(3):
+        digit = ops.cast(positions if place == 2 else positions % _DIGIT, dtype)
         positions = positions // _DIGIT
         rate = frequencies / math.tau * _DIGIT**place % 1
         coarse = np.round(rate * 2 * _DIGIT) / (2 * _DIGIT)

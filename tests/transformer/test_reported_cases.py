@@ -28,6 +28,11 @@ def test_rotary_angles_are_not_rounded():
     assert_near(ll.rotary_embedding(x, [[far]]), [np.cos(far), np.sin(far)], 4e-3)
 
 
+def test_a_position_past_32_bits_is_refused():
+    with pytest.raises(Exception, match="32 bits"):
+        ll.rotary_embedding(np.ones((1, 1, 2), "float32"), np.array([[2**40]]))
+
+
 def test_rotary_pairs_are_halves():
     assert_near(ll.rotary_embedding([[[1.0, 0, 0, 0]]], [[1]]), [0.540, 0, 0.841, 0])
 
