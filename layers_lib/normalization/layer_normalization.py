@@ -88,7 +88,6 @@ class LayerNorm(keras.layers.Layer):
     Raises:
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `axis` is empty, repeats an axis or names one that the inputs do not have.
-        ValueError: If the weights need a size along `axis` that is not known.
         ValueError: If `center` or `scale` is neither true nor false.
         ValueError: If `mask` does not match the leading axes of the inputs.
 

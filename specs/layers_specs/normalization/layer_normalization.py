@@ -134,7 +134,6 @@ def layer_norm(
     raises={
         "`epsilon` is negative": BAD_EPSILONS,
         "`axis` is empty": BAD_AXES,
-        "need a size": lambda LayerNorm, kit: LayerNorm(1, center=False)(kit.symbolic([None, 2])),
         "`center` or `scale`": [{"center": "false"}, {"scale": None}],
         "`mask` does not match": [
             lambda LayerNorm: LayerNorm()(np.ones((2, 3, 4)), mask=np.ones((2, 5), bool)),
@@ -186,7 +185,6 @@ class LayerNorm(Layer):
     Raises:
         ValueError: If `epsilon` is negative or not finite.
         ValueError: If `axis` is empty, repeats an axis or names one that the inputs do not have.
-        ValueError: If the weights need a size along `axis` that is not known.
         ValueError: If `center` or `scale` is neither true nor false.
         ValueError: If `mask` does not match the leading axes of the inputs.
 

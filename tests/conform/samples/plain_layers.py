@@ -41,8 +41,8 @@ class LayerNorm(keras.Layer):
         self.beta = self.add_weight(shape, "zeros", name="beta") if self.center else None
 
     def call(self, inputs, mask=None):
-        if mask is not None and not inputs.shape[:-1].is_compatible_with(mask.shape):
-            raise ValueError(f"`mask` must have shape {inputs.shape[:-1]}, not {mask.shape}.")
+        if mask is not None:
+            self.check_mask(inputs.shape, mask.shape)
         x = self.widen(inputs)
         y = self.standardize(x, self.real(x, mask))
         if self.scale:
@@ -51,11 +51,23 @@ class LayerNorm(keras.Layer):
             y += tf.reshape(tf.cast(self.beta, y.dtype), self.spread)
         return tf.cast(y, self.compute_dtype)
 
+    def check_mask(self, shape, mask):
+        if len(mask) > len(shape) or any(
+            None not in (m, n) and m not in (1, n) for m, n in zip(mask, shape, strict=False)
+        ):
+            raise ValueError(f"`mask` must match the leading axes of {shape}, not {mask}.")
+        fits_both = len(mask) > 1 and mask[1:] == shape[2:] and 1 not in mask[1:]
+        if fits_both and 1 in self.axes and keras.config.image_data_format() == "channels_first":
+            raise ValueError("`mask` could be of either layout.")
+
     def widen(self, inputs):
         return wide(inputs)
 
     def real(self, x, mask):
-        return tf.ones_like(x) * (1 if mask is None else tf.cast(mask, x.dtype)[..., None])
+        if mask is None:
+            return tf.ones_like(x)
+        spread = (..., *[None] * (x.shape.rank - len(mask.shape)))
+        return tf.ones_like(x) * tf.cast(mask, x.dtype)[spread]
 
     def mean(self, x, real):
         count = tf.reduce_sum(real, self.axes, keepdims=True)
