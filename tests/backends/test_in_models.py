@@ -230,7 +230,7 @@ def test_a_model_stored_here_trains_on_elsewhere(other, tmp_path):
     parts = [
         attention,
         ll.MixtureOfExperts(3, 4),
-        ll.ConvBlock(4, norm="batch"),
+        ll.ConvBlock(4, kernel_sizes=[2], norm="batch"),
         ll.SRU(4, return_sequences=True),
     ]
     stack = ll.RecomputeStack([ll.Residual(part) for part in parts[:3]])
