@@ -231,7 +231,7 @@ def test_a_model_stored_here_trains_on_elsewhere(other, tmp_path):
         attention,
         ll.MixtureOfExperts(3, 4),
         ll.ConvBlock(4, kernel_sizes=[2], norm="batch"),
-        ll.SRU(4, return_sequences=True),
+        ll.SRU(4),
     ]
     stack = ll.RecomputeStack([ll.Residual(part) for part in parts[:3]])
     model, x = keras.Sequential([keras.Input((5, 4)), stack, parts[3]]), normal(2, 5, 4)
