@@ -9,7 +9,7 @@ from layers_lib._backends import backend
 from layers_lib._backends.private_keras.attachments import get_mask
 from layers_lib._core.dtypes import wide_dtype
 from layers_lib._core.masks import alias, with_mask
-from layers_lib._core.shapes import greater, with_shape
+from layers_lib._core.shapes import with_shape
 from layers_lib._core.tensors import as_tensor
 from layers_lib.losses import _projections, _weighting
 from layers_lib.losses.chunked_cross_entropy import checked_options
@@ -39,7 +39,7 @@ class Vocabulary(keras.Layer):
             chunk = ops.slice(rows, [start, 0 * start], [size, rows.shape[1]])
             return state, [ops.cast(ops.argmax(projection.logits(chunk), -1), "int32")]
 
-        size, like = greater(_MOST_LOGITS // self.words, 1), [ops.zeros([1], "int32")]
+        size, like = max(_MOST_LOGITS // self.words, 1), [ops.zeros([1], "int32")]
         with backend.gradients.unrecorded():
             best = backend.loops.fold(visit, [], ops.shape(rows)[0], size, like)[1][0]
         return with_shape(ops.reshape(best, ops.shape(hidden)[:-1]), hidden.shape[:-1])

@@ -52,7 +52,7 @@ def test_its_steps_are_the_plain_ones(make, tmp_path):
         for each in (trainer, plain)
     )
     if BACKEND == "jax" and "accuracy" in due:  # There Keras loses the mask before its metrics.
-        due["accuracy"] = found["accuracy"]
+        due["accuracy"] = [6 / 19]  # Of the 19 real tokens.
     assert found == {name: pytest.approx(values, 1e-4) for name, values in due.items()}
     assert_same(model.get_weights(), plain.get_weights(), 1e-4)
     trainer.save(tmp_path / "a.keras")

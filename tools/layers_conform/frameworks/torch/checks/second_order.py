@@ -28,7 +28,11 @@ def _forward(trial: Trial, case: Case) -> None:
         duals = {key: forward_ad.make_dual(tensors[key], tangents[key]) for key in keys}
         outputs, _ = subject.apply(tensors | duals, training=case.training)
         found = [forward_ad.unpack_dual(output).tangent for output in outputs]
-    if all(tangent is None for tangent in found) and _calls_a_custom_op(subject):
+    if (
+        not trial.is_keras
+        and all(tangent is None for tangent in found)
+        and _calls_a_custom_op(subject)
+    ):
         # That is PyTorch's way with a `custom_op`, whose author has no say in it.
         trial.add_remark("Its outputs have no tangent, so `torch.func.jvp` gives zeros.")
         return
