@@ -31,7 +31,7 @@ environment/bin/layers-conform --spec=LayerNorm,Residual
 missing=$(environment/bin/layers-conform --framework=torch 2>&1 || true)
 grep -q "pip install torch" <<<"$missing"
 
-"${install[@]}" keras-hub pytest pytest-xdist
+"${install[@]}" keras-hub safetensors pytest pytest-xdist
 environment/bin/python -c "import keras_hub"  # So that its tests cannot skip.
 cd "$checkout"
 "$scratch/environment/bin/pytest" --numprocesses=auto --maxprocesses=4 \
