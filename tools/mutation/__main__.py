@@ -7,16 +7,17 @@ reason. The run fails if it catches less than 95% of the rest.
 import collections
 import dataclasses
 import hashlib
-import multiprocessing.connection
+import itertools
 import os
-import time
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from absl import app, flags
 
-from mutation.judging import LIBRARY, Baseline, Forked, Task, baseline, first_failure, preload
+from layers_conform.reading.catalogue import load_specs
+from mutation import baselines
+from mutation.judging import LIBRARY, first_failure, in_children, preload
 from mutation.mutants import Mutant, mutants_of
 
 _REQUIRED_SHARE = 0.95
@@ -76,6 +77,7 @@ _SAMPLE = flags.DEFINE_float("sample", 1.0, "The share of the mutants to judge."
 _SEED = flags.DEFINE_integer("seed", 0, "Chooses the sample.")
 _ONLY = flags.DEFINE_list("only", [], "Judge just the mutants with these identities.")
 _CHECKS = flags.DEFINE_list("checks", [], "Use only these checks, for a quick first look.")
+_UNREACHED = flags.DEFINE_bool("unreached", False, "List the statements that no check runs.")
 _JOBS = flags.DEFINE_integer("jobs", os.cpu_count() or 1, "Mutants to judge at once.", 1)
 
 
@@ -87,43 +89,56 @@ def _is_sampled(mutant: Mutant) -> bool:
     return bool(int.from_bytes(digest[:4]) < _SAMPLE.value * 2**32)
 
 
-def _tasks(mutant: Mutant, baselines: Sequence[Baseline]) -> list[Task]:
-    """The checks that call the mutated function or read its signature, cheapest first."""
-    reaching = [b for b in baselines if mutant.function in b.functions or b.task[1] == "signature"]
-    return [each.task for each in sorted(reaching, key=lambda each: each.seconds)]
+def _baselines(families: Iterable[str]) -> dict[str, list[baselines.Baseline]]:
+    """Returns those of each family. A spec that serves two is run once."""
+    specs = {name: list(load_specs(None, FAMILIES[name].specs)) for name in families}
+    distinct = list(dict.fromkeys(itertools.chain(*specs.values())))
+    calls = [(baselines.of_spec, spec, tuple(_CHECKS.value)) for spec in distinct]
+    found = {distinct[index]: value for index, value in in_children(calls, _JOBS.value)}
+    if crashed := [spec for spec, value in found.items() if value is None]:
+        raise RuntimeError(f"The checks of {crashed} crash without any mutation.")
+    return {name: [each for spec in specs[name] for each in found[spec]] for name in specs}
 
 
-def _judged(mutants: Sequence[Mutant], family: Family) -> Iterator[tuple[Mutant, str | None]]:
+def _judged(
+    mutants: Sequence[Mutant], known: list[baselines.Baseline]
+) -> Iterator[tuple[Mutant, str | None]]:
     """Yields each mutant with what caught it. A crash or a hang counts, as it would in a run."""
-    baselines = Forked(baseline, family.specs, tuple(_CHECKS.value)).result(wait=True)
-    limit = 60 + 5 * sum(each.seconds for each in baselines)
-    waiting = collections.deque(mutants)
-    running: dict[Forked, tuple[Mutant, float]] = {}
-    while waiting or running:
-        while waiting and len(running) < _JOBS.value:
-            mutant = waiting.popleft()
-            child = Forked(first_failure, mutant, _tasks(mutant, baselines))
-            running[child] = mutant, time.monotonic() + limit
-        ready = multiprocessing.connection.wait([child.connection for child in running], 1)
-        for child, (mutant, deadline) in list(running.items()):
-            if child.connection in ready or time.monotonic() > deadline:
-                del running[child]
-                yield mutant, child.result(lost="a crash or a hang")
+    limit = 60 + 5 * sum(each.seconds for each in known)
+    calls = [(first_failure, mutant, baselines.reaching(mutant, known)) for mutant in mutants]
+    for index, catcher in in_children(calls, _JOBS.value, limit, lost="a crash or a hang"):
+        yield mutants[index], catcher
+
+
+def _mutants(family: str) -> list[Mutant]:
+    paths = [path for glob in FAMILIES[family].files for path in sorted(LIBRARY.glob(glob))]
+    return [mutant for path in paths for mutant in mutants_of(path)]
+
+
+def _print_unreached() -> None:
+    for name, known in _baselines(_FAMILIES.value).items():
+        missed = [mutant for mutant in _mutants(name) if not baselines.reaching(mutant, known)]
+        places = collections.Counter(f"{each.path}:{each.statement.start}" for each in missed)
+        for place, count in places.items():
+            print(f"{place}: {count} mutants")
 
 
 def main(_: list[str]) -> int:
     equivalent = tomllib.loads(Path(__file__).with_name("equivalent.toml").read_text("utf-8"))
     preload()
+    if _UNREACHED.value:
+        _print_unreached()
+        return 0
     counts: dict[str, collections.Counter[str]] = {}
+    judged: dict[str, list[Mutant]] = {}
     for name in _FAMILIES.value:
-        paths = [path for glob in FAMILIES[name].files for path in sorted(LIBRARY.glob(glob))]
-        mutants = [mutant for path in paths for mutant in mutants_of(path)]
-        sample = [mutant for mutant in mutants if _is_sampled(mutant)]
-        judged = [mutant for mutant in sample if mutant.identity not in equivalent]
+        sample = [*filter(_is_sampled, mutants := _mutants(name))]
+        judged[name] = [mutant for mutant in sample if mutant.identity not in equivalent]
         counts[name] = collections.Counter(
-            mutants=len(mutants), sampled=len(sample), equivalent=len(sample) - len(judged)
+            mutants=len(mutants), sampled=len(sample), equivalent=len(sample) - len(judged[name])
         )
-        for mutant, catcher in _judged(judged, FAMILIES[name]) if judged else ():
+    for name, known in _baselines(filter(judged.get, judged)).items():
+        for mutant, catcher in _judged(judged[name], known):
             counts[name]["caught" if catcher else "survived"] += 1
             where = f"{mutant.identity} {mutant.path}:{mutant.line}"
             if catcher:

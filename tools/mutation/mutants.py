@@ -19,11 +19,15 @@ _LEFT_OUT = ("string.lower", "string.upper")
 
 @dataclasses.dataclass(frozen=True)
 class Mutant:
-    """One change. `identity` survives edits elsewhere in the file, and a move to another."""
+    """One change. `identity` survives edits elsewhere in the file, and a move to another.
+
+    `statement` holds the lines of the statement that it is in, without any body.
+    """
 
     identity: str
     path: Path
     line: int
+    statement: range
     function: str
     before: str
     after: str
@@ -45,11 +49,14 @@ class _Collector(libcst.CSTVisitor):
         self.mutants: list[Mutant] = []
         self._path, self._module = path, module
         self._functions: list[str] = []
+        self._statements: list[range] = []
         self._seen: collections.Counter[str] = collections.Counter()
 
     def on_visit(self, node: libcst.CSTNode) -> bool:
         if isinstance(node, libcst.FunctionDef):
             self._functions.append(node.name.value)
+        if isinstance(node, libcst.BaseStatement):
+            self._statements.append(self._lines_of(node))
         is_docstring = isinstance(node, libcst.Expr) and isinstance(node.value, libcst.SimpleString)
         # No spec fixes the wording of an error, and annotations and docstrings do not run.
         if is_docstring or isinstance(node, libcst.Annotation | libcst.Raise | libcst.Decorator):
@@ -63,6 +70,14 @@ class _Collector(libcst.CSTVisitor):
     def on_leave(self, original_node: libcst.CSTNode) -> None:
         if isinstance(original_node, libcst.FunctionDef):
             self._functions.pop()
+        if isinstance(original_node, libcst.BaseStatement):
+            self._statements.pop()
+
+    def _lines_of(self, statement: libcst.BaseStatement) -> range:
+        whole = self.get_metadata(PositionProvider, statement)
+        if isinstance(body := getattr(statement, "body", None), libcst.IndentedBlock):
+            return range(whole.start.line, self.get_metadata(PositionProvider, body).start.line)
+        return range(whole.start.line, whole.end.line + 1)
 
     def _add(self, node: libcst.CSTNode, replacement: libcst.CSTNode) -> None:
         before, after = (
@@ -77,6 +92,7 @@ class _Collector(libcst.CSTVisitor):
                 identity,
                 self._path,
                 line,
+                self._statements[-1],
                 self._functions[0],
                 before,
                 after,
