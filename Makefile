@@ -4,7 +4,9 @@ BACKENDS ?= torch jax
 BIN := .venv/bin
 VENV := .venv/.installed
 FRAMEWORKS := .venv/.frameworks
-INSTALL := -m pip install --quiet --disable-pip-version-check
+HUB := build/hub/.installed
+# Compiling every file of the frameworks would take minutes, and few are ever imported.
+INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 # Tests start many processes, and each would compile the project's source again.
 unexport PYTHONDONTWRITEBYTECODE
 PINNED := --constraint requirements-dev.txt
@@ -12,7 +14,7 @@ PINNED := --constraint requirements-dev.txt
 OFFLINE := unshare --map-root-user --net
 OLDEST := $(shell sed -nE 's/ *"(tensorflow|keras|griffe|hypothesis)>=([0-9.]+),.*/\1==\2/p' pyproject.toml)
 
-.PHONY: conform test test-backends frameworks evidence lint docs record bench bench-backends
+.PHONY: conform test test-backends frameworks evidence findings lint docs record bench bench-backends
 .PHONY: mutate test-install test-oldest test-ray check-tpu check-gpu
 
 # Checks the library against its specs. Try FLAGS=--profile=full.
@@ -39,6 +41,10 @@ frameworks: $(FRAMEWORKS)
 evidence: $(FRAMEWORKS)
 	PYTHONPATH=tools $(BIN)/python -m evidence $(FLAGS)
 
+# Reruns every command and snippet of docs/findings.md.
+findings: $(FRAMEWORKS) $(HUB)
+	$(BIN)/pytest tests/docs/findings.py $(FLAGS)
+
 lint: $(VENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,7 +53,8 @@ lint: $(VENV)
 	$(BIN)/layers-conform sync --check
 
 docs: $(VENV)
-	NO_MKDOCS_2_WARNING=1 PYTHONPATH=tools $(BIN)/mkdocs build --strict
+	rm -rf build/site
+	PYTHONPATH=tools $(BIN)/python -m manual
 
 # Stores new layers, signatures and flags, which later releases are then held to.
 record: $(VENV)
@@ -97,4 +104,10 @@ $(VENV): requirements-dev.txt pyproject.toml setup.py
 
 $(FRAMEWORKS): $(VENV) requirements-frameworks.txt
 	$(BIN)/python $(INSTALL) $(PINNED) --requirement requirements-frameworks.txt
+	touch $@
+
+# KerasHub needs another Keras, so the two get a folder of their own.
+$(HUB): $(VENV) requirements-hub.txt
+	rm -rf build/hub
+	$(BIN)/python $(INSTALL) --no-deps --target build/hub --requirement requirements-hub.txt
 	touch $@

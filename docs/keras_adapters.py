@@ -1,4 +1,4 @@
-"""Keras's own layers, mapped onto this library's specs. See conformance.md for the findings."""
+"""Keras's own layers, mapped onto this library's specs. See findings.md."""
 
 from typing import Any
 
@@ -9,6 +9,35 @@ from layers_specs import choice
 
 # Keras's layer norm passes a mask on without using it, which would fail nearly every check.
 unmasked_layer_norm = Adapter(keras.layers.LayerNormalization, cases={"mask": None})
+
+rms_norm = Adapter(
+    keras.layers.RMSNormalization, arguments={"scale": None}, cases={"mask": None, "axis": -1}
+)
+
+group_norm = Adapter(keras.layers.GroupNormalization, cases={"groups": 2})
+
+
+def _attend(query: Any, key: Any, value: Any, *, bias: Any = None, scale: Any = None) -> Any:
+    return keras.ops.dot_product_attention(query, key, value, bias=bias, scale=scale)
+
+
+grouped_attention = Adapter(
+    _attend,
+    arguments=dict.fromkeys(["attention_mask", "causal", "window", "segments", "soft_cap"]),
+    cases={"value_depth": lambda depth: depth},
+)
+attention = grouped_attention.changed(
+    cases={**grouped_attention.cases, "heads": lambda key_heads: key_heads}
+)
+
+
+def _cross_entropy(y_true: Any, logits: Any, *, ignore_class: Any = None) -> Any:
+    return keras.losses.sparse_categorical_crossentropy(y_true, logits, True, ignore_class)
+
+
+cross_entropy = Adapter(
+    _cross_entropy, arguments=dict.fromkeys(["label_smoothing", "convention", "subtract_entropy"])
+)
 
 _NOT_OFFERED = dict.fromkeys(
     f"{part}_{kind}"

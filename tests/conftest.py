@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Or PyTorch spins while other tests wait.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Or JAX's libtpu looks for a cloud.
 
 if os.environ.setdefault("KERAS_BACKEND", "tensorflow") == "tensorflow":

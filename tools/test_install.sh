@@ -7,7 +7,7 @@ set -euo pipefail
 checkout=$(git rev-parse --show-toplevel)
 python=${PYTHON:-python3}
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+trap 'rm -rf "$scratch" &>/dev/null &' EXIT  # That takes minutes on some disks.
 cd "$scratch"
 
 if [ "${1:-wheel}" = git ]; then

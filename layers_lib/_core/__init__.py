@@ -4,5 +4,5 @@
 - Of computing: `windows`, `moments`, `seeds`, `noise`, `replicas` and `symbolic`.
 - Of layers: the bases `affine`, `pair` and `kernel_wrapper`; `decoding`; and, for inner layers,
   `templates`, `kernels` and `wrapping`.
-- Of a block that runs twice: `bindings` and `replay`.
+- Of a block that runs twice: `bindings`, `replay` and `structures`.
 """

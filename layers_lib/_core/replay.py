@@ -1,6 +1,7 @@
 """What every backend's recomputation has in common: its errors, its guard and its measure."""
 
 import dataclasses
+import weakref
 from typing import Any
 
 from keras import ops
@@ -58,3 +59,19 @@ def one_if_recovered(error: Any, exact: Any, tolerance: float) -> Any:
     # What overflowed in the forward pass is left to show itself, as loss scaling needs.
     holds = passed(~(relative > tolerance), message, lambda: [relative])
     return nan_unless(holds, ops.ones((), "float32"))
+
+
+class LiveBytes:
+    """Counts the bytes of the allocations that are alive, and the most that ever were."""
+
+    def __init__(self) -> None:
+        self.live = self.peak = 0
+
+    def count(self, owner: Any, size: int) -> None:
+        """Counts `size` until `owner` is freed."""
+        weakref.finalize(owner, self._change, -size)
+        self._change(size)
+
+    def _change(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)

@@ -78,7 +78,7 @@ def test_check_catches_what_comparing_values_misses(judge, check):
 def test_faults_that_hide_behind_right_values_are_caught(judge, monkeypatch, part, fault, saying):
     monkeypatch.setattr(f"layers_lib._backends.tensorflow.{part}", fault)
     only_eager = {"in eager mode": lambda step: step}  # To save time.
-    monkeypatch.setattr("layers_conform.frameworks.tensorflow.checks.laws._COMPILERS", only_eager)
+    monkeypatch.setattr("layers_conform.frameworks.tensorflow.laws._COMPILERS", only_eager)
     assert saying in judge("recompute_grad", "laws").message
 
 
@@ -95,3 +95,9 @@ def test_a_gradient_that_is_wrong_only_in_forward_mode_is_caught(judge, monkeypa
 def test_a_layer_that_joins_a_model_on_another_rank_is_caught(judge, monkeypatch):
     monkeypatch.setattr(keras, "InputSpec", lambda ndim, axes: keras.layers.InputSpec(axes=axes))
     assert "on a rank that it cannot run" in judge("Conv", "shapes").message
+
+
+@pytest.mark.slow
+def test_a_traced_step_that_takes_part_of_a_stride_is_caught(judge, monkeypatch):
+    monkeypatch.setattr("layers_lib._core.decoding._in_whole_strides", lambda x, stride: x)
+    assert "part of a stride" in judge("Conv", "decoding").message

@@ -2,8 +2,10 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
-RUN_WHOLE = ("docs/tutorial.md", "docs/kernels.md")
+PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
+RUN_WHOLE = [
+    f"docs/{name}.md" for name in ("tutorial", "tutorial_pytorch", "tutorial_tuning", "kernels")
+]
 BLOCK = re.compile(r'^```(\w*)(?: title="(.*?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 

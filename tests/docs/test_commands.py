@@ -19,8 +19,8 @@ from layers_lib.examples import harness
 LINES = {
     line
     for page in PAGES
-    for language, _, text in blocks_of(page)
-    if language not in ("python", "diff") and page not in RUN_WHOLE
+    for language, title, text in blocks_of(page)
+    if language != "python" and not title and page not in RUN_WHOLE
     for line in text.splitlines()
 }
 

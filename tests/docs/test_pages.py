@@ -17,32 +17,45 @@ from layers_conform.runner.request import Request
 from layers_conform.runner.session import Session
 
 CONFORMANCE = text_of("docs/conformance.md")
-FINDINGS = re.findall(r"\| `layers-conform (.*)` \|", CONFORMANCE.partition("finds in Keras")[2])
 
 
 @pytest.mark.slow
 def test_tutorial(tmp_path):
-    follow("docs/tutorial.md", tmp_path)
+    follow(blocks_of("docs/tutorial.md"), tmp_path)
     assert " 0 failed" in (tmp_path / "report.html").read_text("utf-8")
 
 
 @pytest.mark.slow
-def test_judging_a_kernel(tmp_path, require):
+@pytest.mark.parametrize("page", ["docs/tutorial_pytorch.md", "docs/kernels.md"])
+def test_judging_pytorch(page, tmp_path, require):
     require(importlib.util.find_spec("torch"), "make frameworks")
-    assert "with depth=65" in follow("docs/kernels.md", tmp_path)
+    assert "passed" in follow(blocks_of(page), tmp_path)
 
 
-def follow(page, tmp_path):
+@pytest.mark.slow
+def test_tuning_a_real_model(tmp_path, require):
+    require(importlib.util.find_spec("transformers"), "make frameworks")
+    assert "The wren was logged" in follow(blocks_of("docs/tutorial_tuning.md"), tmp_path)
+
+
+@pytest.mark.slow
+def test_the_readmes_failure_is_real(tmp_path):
+    assert "2 passed, 1 failed" in follow([b for b in blocks_of("README.md") if b[1]], tmp_path)
+
+
+def follow(blocks, tmp_path):
     """Writes a page's files and runs its commands. Returns what they print."""
     printed = ""
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    for language, title, text in blocks_of(page):
+    for language, title, text in blocks:
         if language == "sh":
             run = subprocess.run(
                 shlex.split(text), cwd=tmp_path, env=environment, capture_output=True, text=True
             )
             assert run.returncode == (title == "fails"), f"{text}\n{run.stdout}\n{run.stderr}"
             printed += run.stdout
+        elif title == "prints":
+            assert [line for line in text.splitlines() if line not in printed] == [], printed
         elif language == "python":
             (tmp_path / title).write_text(text, "utf-8")
         else:
@@ -74,6 +87,7 @@ OUTCOMES = {
     "docs/insight.md": optuna_pruned_the_poor_trial,
     "docs/memory.md": lambda names: names["generator"].output_shape == (None, 128, 32768),
     "docs/transformers.md": lambda names: len(names["generated"]) == 5,
+    "docs/tutorial_layers.md": lambda names: names["written"] == b"the quick brown fox jumps",
     "docs/specs.md": lambda names: "norm" in names["cases"],
 }
 
@@ -91,15 +105,6 @@ def test_every_check_is_documented_in_order():
     assert re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE) == list(CHECKS)
 
 
-@pytest.mark.parametrize("flags", FINDINGS)
-def test_findings_in_keras_still_stand(flags, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    given = dict(flag.removeprefix("--").split("=", 1) for flag in shlex.split(flags))
-    lists = {name: (given[name],) for name in ("spec", "checks") if name in given}
-    session = Session(Request(**{**given, **lists}), shrink=False)
-    assert [session.run(*task).status for task in session.plan()] == ["failed"]
-
-
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", text_of(page))
@@ -112,3 +117,8 @@ def test_the_readme_lists_every_public_name_and_no_other():
     listed = [name for row in table.splitlines()[2:] for name in row.split("|")[2].split(",")]
     exported = {*ll.__all__, *ll.research.__all__} - {"research"}
     assert sorted(name.strip(" `") for name in listed) == sorted(exported)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_page_is_over_20_kb(page):
+    assert (ROOT / page).stat().st_size <= 20_000

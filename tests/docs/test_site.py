@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import pytest
-from mkdocs.exceptions import PluginError
 from snippets import ROOT
 
 from manual import formulas, reference
@@ -12,16 +11,16 @@ from manual import formulas, reference
 
 @pytest.mark.slow
 def test_the_site_in_a_browser(tmp_path, tab):
-    build = [sys.executable, "-m", "mkdocs", "build", "--strict", f"--site-dir={tmp_path}"]
+    build = [sys.executable, "-m", "manual", f"--site={tmp_path}"]
     subprocess.run(build, cwd=ROOT, env={"PYTHONPATH": "tools"}, check=True)
     requests = []
     tab.on("request", lambda request: requests.append(request.url))
-    for page in sorted(tmp_path.glob("[a-z]*.html"), key=lambda page: page.stem == "reference"):
+    for page in sorted(tmp_path.rglob("[a-z]*.html"), key=lambda page: page.stem == "reference"):
         tab.goto(page.as_uri())
         assert tab.evaluate("[...document.images].every(image => image.naturalWidth)"), page.name
     assert [url for url in requests if not url.startswith(tmp_path.as_uri())] == []
     assert tab.locator("math").count() > 30
-    fraction = tab.locator("#layernorm ~ div math mfrac").first
+    fraction = tab.locator("#layernorm ~ p math mfrac").first
     above, below = (part.bounding_box() for part in fraction.locator("> *").all())
     assert above["y"] + above["height"] <= below["y"]
 
@@ -30,7 +29,7 @@ def test_an_export_without_a_spec_stops_the_build(monkeypatch):
     specs = {name: spec for name, spec in reference.load_specs().items() if name != "NALU"}
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(reference, "load_specs", lambda: specs)
-    with pytest.raises(PluginError, match=r"research\.NALU is exported"):
+    with pytest.raises(LookupError, match=r"research\.NALU is exported"):
         reference.page()
 
 

@@ -18,7 +18,7 @@ from layers_conform.targets import resolve
 
 OF_RMS = {"reference": samples.plain_rms, "inputs": NORM}
 MODULE = {"inputs": ROWS, "arguments": "depth=depth"}
-FLAX, EQUINOX = (f"docs/jax_adapters.py:{name}_layer_norm" for name in ("flax", "equinox"))
+FLAX, EQUINOX = (f"docs/{name}_adapters.py:layer_norm" for name in ("flax", "equinox"))
 
 MISTAKES = {
     "forgets_a_term": (OF_RMS, "gradients", "The gradient for x"),

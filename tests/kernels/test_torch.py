@@ -24,6 +24,7 @@ OF_FAINT = {"reference": samples.plain_faint, "inputs": ROWS}
 OF_DROPOUT = {"reference": samples.plain_dropout, "inputs": ROWS}
 OF_ATTENTION = {"reference": samples.plain_attention, "inputs": HEADS}
 MODULE = {"inputs": ROWS, "arguments": "depth=depth"}
+HEADS_OF = {"dot_product_attention": lambda key_heads: key_heads, "rotary_embedding": ()}
 BUT_COMPILING = "[!etg]*,gradients"  # Leaves out `execution`, `tpu` and `gpu`.
 
 MISTAKES = [
@@ -356,3 +357,32 @@ def test_a_failure_says_when_weights_were_taken_in_order():
 
     results = verdicts(module("d", "c"), "reference", reference=module("a", "b"), inputs=ROWS)
     assert "in order: d for a, c for b." in failures(results)["reference"]
+
+
+def test_a_kernel_may_lose_what_its_plain_version_loses_in_float32():
+    layer = samples.NormAfterBias
+    found = verdicts(layer, "hard_inputs", reference=layer, **MODULE)["hard_inputs"]
+    assert found.status == "passed", found.message
+
+
+@pytest.mark.parametrize(
+    ("spec", "target", "lacking"),
+    [
+        ("dot_product_attention", samples.usual_attention, ["bias"]),
+        ("dot_product_attention", samples.usual_attention, []),
+        ("rotary_embedding", samples.usual_rotary, ["base", "layout", "fraction", "scaling"]),
+    ],
+)
+def test_hard_inputs_ask_no_more_than_the_usual_formula_gives(spec, target, lacking):
+    if spec == "dot_product_attention":
+        lacking = [*lacking, "attention_mask", "causal", "window", "segments", "scale", "soft_cap"]
+    adapter = Adapter(target, arguments=dict.fromkeys(lacking), cases={"heads": HEADS_OF[spec]})
+    found = verdicts(adapter, "hard_inputs", spec=spec, profile="full")["hard_inputs"]
+    assert found.status == "passed", found.message
+
+
+def test_a_module_need_not_decode():
+    options = ["top_k", "renormalize", "balance", "activation", "gated"]
+    lacking = dict.fromkeys([*options, "kernel_initializer", "kernel_regularizer"])
+    adapter = Adapter(samples.UncalledExperts, arguments=lacking, sizes={"depth": "depth"})
+    assert verdicts(adapter, "decoding", spec="MixtureOfExperts")["decoding"].status == "skipped"

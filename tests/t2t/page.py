@@ -1,11 +1,12 @@
-"""Reads the migration page. The recipes that it shows are the ones that run."""
+"""Reads the migration pages. The recipes that they show are the ones that run."""
 
 import dataclasses
 import functools
 import re
 from pathlib import Path
 
-_PAGE = Path(__file__).parents[2] / "docs/migration.md"
+_DOCS = Path(__file__).parents[2] / "docs"
+_PAGES = ["migration", "migration/images", "migration/sequences", "migration/training"]
 _ROW = re.compile(r"^\| `([\w.]+)(\(.*?\))?` \| (.*?) \|(.*)\|$", re.MULTILINE)
 _BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -24,7 +25,8 @@ class Row:
 
 @functools.cache
 def text():
-    return _PAGE.read_text("utf-8").partition("\n## TensorFlow Addons")[0]
+    pages = ((_DOCS / f"{page}.md").read_text("utf-8") for page in _PAGES)
+    return "".join(page.partition("\n## TensorFlow Addons")[0] for page in pages)
 
 
 def rows():

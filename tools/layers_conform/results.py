@@ -1,6 +1,7 @@
 """What one check found for one spec."""
 
 import dataclasses
+import os
 from typing import Any, Literal
 
 from layers_conform.errors import Clause
@@ -42,6 +43,7 @@ class Result:
     def evidence(self) -> list[tuple[str, str]]:
         """Labelled lines of text, the same in every report."""
         clause = self.clause and f"{self.clause.file}:{self.clause.line}\n{self.clause.text}"
+        clause = clause and clause.removeprefix(os.getcwd() + os.sep)
         measured = self.error is not None and self.tolerance is not None
         rows = {
             {"failed": "problem", "skipped": "reason", "passed": "note"}[self.status]: self.message,

@@ -1,1 +1,1 @@
-"""What MkDocs needs to build the manual: `make docs`."""
+"""Builds the manual as a site: `make docs`."""

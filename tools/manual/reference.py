@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import griffe
-from mkdocs.exceptions import PluginError
 
 from layers_conform.reading.catalogue import load_specs
 from layers_conform.reading.spec import Spec
 from layers_conform.targets import own_target
+from manual.docstrings import as_markdown
 
 _INTRODUCTION = """# Reference
 
@@ -22,12 +22,12 @@ such as `Float[batch *positions depth]`. Layers also take Keras's `name`, `dtype
 
 
 def page() -> str:
-    """Raises `PluginError` for an export that has no documentation."""
+    """Raises `LookupError` for an export that has no documentation."""
     specs = {own_target(spec): spec for spec in load_specs().values()}
     for module in ("layers_lib", "layers_lib.research"):
         for name, exported in _exports(module).items():
             if f"{module}:{name}" not in specs and not exported.is_module:
-                raise PluginError(f"{module}.{name} is exported, and has no spec to document it.")
+                raise LookupError(f"{module}.{name} is exported, and has no spec to document it.")
     parts = [_INTRODUCTION]
     for family, members in itertools.groupby(sorted(specs.values(), key=_family), _family):
         parts += [f"## {family.capitalize()}", *map(_entry, members)]
@@ -50,7 +50,7 @@ def _entry(spec: Spec) -> str:
     parts = [
         f"### {spec.name}",
         f"```python\n{signature}\n```",
-        f"::: {spec.definition.__module__}.{spec.name}",
+        as_markdown(spec.definition.__doc__),
     ]
     if spec.computes_on_tensors:
         code = f"```python\n{_reference_code(spec)}\n```"
@@ -70,5 +70,5 @@ def _tools(package: str) -> Iterator[str]:
     yield f"## {package}"
     for name, exported in _exports(package).items():
         if not exported.has_docstring:
-            raise PluginError(f"{package}.{name} is exported, and has no docstring.")
-        yield f"### {name}\n\n::: {exported.canonical_path}"
+            raise LookupError(f"{package}.{name} is exported, and has no docstring.")
+        yield f"### {name}\n\n{as_markdown(exported.docstring.value)}"

@@ -256,3 +256,34 @@ def plain_window(x):
 def subtracts_running_sums(x):
     sums = torch.nn.functional.pad(x.float(), (4, 0)).cumsum(-1)
     return (sums[..., 4:] - sums[..., :-4]).to(x.dtype)
+
+
+class NormAfterBias(torch.nn.Module):
+    """On small inputs the norm magnifies the rounding of the bias's sum."""
+
+    def __init__(self, depth):
+        super().__init__()
+        self.linear, self.norm = torch.nn.Linear(depth, depth), torch.nn.BatchNorm1d(depth)
+
+    def forward(self, x):
+        return self.norm(self.linear(x)).tanh()
+
+
+def usual_attention(query, key, value, bias=None):
+    heads_first = (x.transpose(1, 2) for x in (query, key, value))
+    return torch.nn.functional.scaled_dot_product_attention(*heads_first, bias).transpose(1, 2)
+
+
+def usual_rotary(x, positions=None):
+    positions = torch.arange(x.shape[1]) if positions is None else positions
+    angles = positions[..., None] * 1e4 ** -(torch.arange(0, x.shape[-1], 2) / x.shape[-1])
+    (a, b), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
+
+
+class UncalledExperts(torch.nn.Module):
+    def __init__(self, experts, hidden_units, depth):
+        super().__init__()
+        count, units = int(experts), int(hidden_units)
+        shapes = [(depth, count), (count, depth, 2 * units), (count, units, depth)]
+        self.kernels = torch.nn.ParameterList(map(torch.zeros, shapes))

@@ -90,6 +90,21 @@ def magnitude(case: Case, expected: Array) -> float:
     return max(largest(expected), min(inputs, 1.0))
 
 
+def unbroadcast(case: Case) -> Case:
+    """Repeats each float tensor along the axes that broadcast, so that each use rounds by itself.
+
+    A bias that is the same for all keys changes no softmax, and yet adding it loses digits.
+    """
+    repeated = {}
+    for name, value in case.pick("float").items():
+        axes = case.spec.tensors[name].dimensions if name in case.spec.tensors else []
+        if any(axis.broadcasts for axis in axes) and all(axis.is_name for axis in axes):
+            sizes = [size for axis in axes for size in axis.evaluate(case.names)]
+            if all(size in (1, full) for size, full in zip(value.shape, sizes, strict=False)):
+                repeated[name] = value * np.ones(sizes)
+    return case.with_values(repeated)
+
+
 def _perturbed(case: Case, size: float, count: int) -> Iterator[Case]:
     """Yields copies of `case` whose every float is off by up to `size`, relatively."""
     for index in range(count):

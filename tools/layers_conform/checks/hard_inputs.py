@@ -2,18 +2,17 @@
 
 import contextlib
 
+import numpy as np
+
 from layers_conform.cases.case import Case
 from layers_conform.cases.hard import harder_shapes, harder_values
-from layers_conform.cases.precision import (
-    FLOAT32,
-)
+from layers_conform.cases.precision import FLOAT32, largest
 from layers_conform.cases.reference import evaluate_checked
 from layers_conform.comparing.agreement import agree_if_defined
-from layers_conform.comparing.refusals import (
-    unless_declined,
-)
+from layers_conform.comparing.refusals import unless_declined
 from layers_conform.errors import Errors, Unsuitable, Violation
 from layers_conform.seam.framework import eager
+from layers_conform.targets import rules_for
 from layers_conform.trial import Trial
 from layers_specs import Hard
 
@@ -33,12 +32,20 @@ def check(trial: Trial) -> None:
 
     trial.for_cases(trial.fewer_if_random(4), body)
     for quotation, hard in trial.spec.declared.hard.items():
+        if _needs_an_absent_argument(trial, hard):
+            continue
         trial.clause = trial.spec.doc.quoted(quotation)
         trial.for_cases(
             trial.fewer_if_random(6),
             lambda case, hard=hard: _keeps_promise(trial, case, hard),  # type: ignore[misc]
             rules={**hard.cases, **trial.target.cases},
         )
+
+
+def _needs_an_absent_argument(trial: Trial, hard: Hard) -> bool:
+    usual = rules_for(trial.spec, trial.target)
+    absent = [name for name in hard.cases if trial.target.name(name) is None]
+    return any(not np.array_equal(hard.cases[name], usual[name]) for name in absent)
 
 
 def _agrees_as_written(trial: Trial, case: Case) -> None:
@@ -62,6 +69,8 @@ def _agrees_unless_empty(trial: Trial, case: Case) -> None:
 
 
 def _keeps_promise(trial: Trial, case: Case, hard: Hard) -> None:
+    if trial.is_borrowed and max(map(largest, case.pick("discrete").values()), default=0) > 2**24:
+        return  # Others compute with integers in float32, which does not hold these.
     expected = evaluate_checked(case)
     agree_if_defined(trial, case, FLOAT32)
     if (hard.atol or hard.rtol) and not trial.is_borrowed:

@@ -1,5 +1,6 @@
 """What most checks come down to: one run of the implementation agrees with the reference."""
 
+import dataclasses
 import textwrap
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ from layers_conform.cases.precision import (
     largest,
     magnitude,
     sensitivity,
+    unbroadcast,
 )
 from layers_conform.cases.reference import (
     Expected,
@@ -98,7 +100,7 @@ def _compare_hard_slopes(
     try:
         compare_gradients(trial, case, FLOAT32, None, observed, cotangents, if_smooth=True)
     except Violation as violation:
-        if trial.is_keras:
+        if trial.is_keras and not case.spec.is_stand_in:
             raise
         try:
             wide = trial.framework.subject(trial.framework, trial.target, case, ALL_FLOAT64)
@@ -208,13 +210,17 @@ def _close(
         scale *= case.ask(case.spec.declared.rounding_gain)
     relative = policy.value_roundings * policy.roundoff
 
+    def conditioning() -> float:
+        moves = trial.conditioning(case if trial.is_keras else unbroadcast(case), policy, quantity)
+        return max(moves, _lost_by_the_plain_version(case, policy, quantity))
+
     def within(tolerance: float) -> None:
         trial.close(
             what,
             actual,
             wanted,
             tolerance,
-            conditioning=lambda: trial.conditioning(case, policy, quantity),
+            conditioning=conditioning,
             where=real,
         )
 
@@ -231,6 +237,23 @@ def _close(
         if spread > NOISE * case.spec.reference_roundoff * scale:
             with trial.circumstance("against how much it varies with the inputs"):
                 within(spread / 4 + own_rounding)
+
+
+def _lost_by_the_plain_version(
+    case: Case, policy: Policy, quantity: Callable[[Case], Array]
+) -> float:
+    """A few times the error of `--reference` itself in float32, while that is small.
+
+    A later step may magnify the rounding of an earlier one, which no change of the inputs shows.
+    """
+    if policy is not FLOAT32 or case.spec.in_float32 is None:
+        return 0.0
+    exact = quantity(case)
+    try:
+        lost = largest(quantity(dataclasses.replace(case, spec=case.spec.in_float32)) - exact)
+    except Unsuitable:
+        return 0.0
+    return 4 * lost if lost < 1e-3 * largest(exact) else 0.0
 
 
 def compare_outputs(

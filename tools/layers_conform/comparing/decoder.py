@@ -29,6 +29,7 @@ def for_causal_cases(
     words: str,
     body: Callable[["Decoder"], None],
     policy: Policy = FLOAT32,
+    where: Callable[[Case], bool] = lambda case: True,
 ) -> None:
     def decode(case: Case) -> None:
         decoder = Decoder(trial, case, policy)
@@ -41,7 +42,7 @@ def for_causal_cases(
             count,
             decode,
             rules={"training": False},
-            where=lambda case: case.ask(trial.spec.declared.causal),
+            where=lambda case: case.ask(trial.spec.declared.causal) and where(case),
         )
 
 

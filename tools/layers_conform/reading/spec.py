@@ -33,6 +33,7 @@ class Spec:
     Attributes:
         is_stand_in: Whether the judge made it up, for a target that has none.
         plain_version: The adapter of `--reference`, which is then its reference.
+        in_float32: The same spec, with that reference run in float32.
         may_widen: Whether 16-bit inputs may give float32 outputs, and float64 ones too.
     """
 
@@ -42,6 +43,7 @@ class Spec:
     doc: Docstring
     is_stand_in: bool = False
     plain_version: Any = None
+    in_float32: "Spec | None" = None
     may_widen: bool = False
     reference_roundoff: float = sys.float_info.epsilon
 

@@ -20,6 +20,7 @@ def render_json(report: Report) -> str:
         for result in report.results
     ]
     run = {"seed": report.seed, "profile": report.profile, "device": report.device}
+    run["left_out"] = report.left_out
     return (
         json.dumps({**run, "versions": versions(), "results": results}, indent=2, allow_nan=False)
         + "\n"

@@ -35,7 +35,7 @@ def render(report: Report) -> str:
 <style>{style}</style>
 </head>
 <body>
-<h1>{report.tally}</h1>
+<h1>{report.tally}</h1>{"".join(f"<p>{note}</p>" for note in report.notes)}
 <p>Select a cell for its evidence. An empty cell is a check that does not apply.</p>
 <div class="matrix"><table>
 <thead><tr><td></td>{heads}</tr></thead>

@@ -34,7 +34,7 @@ def render(report: Report) -> str:
     summary = f"{report.tally} in {report.seconds:.0f} s (seed {report.seed})"
     summary += "" if report.device == DEFAULT_DEVICE else f" on {inert(report.device)}"
     costs = [_costs(report)] if any(result.compiled for result in report.results) else []
-    return "\n\n".join([*map(describe, notable), _table(report), *costs, summary])
+    return "\n\n".join([*map(describe, notable), _table(report), *costs, *report.notes, summary])
 
 
 def _costs(report: Report) -> str:

@@ -6,6 +6,7 @@ import dataclasses
 import importlib.metadata
 import platform
 import unicodedata
+from collections.abc import Sequence
 
 from layers_conform.results import DEFAULT_DEVICE, Result
 
@@ -23,6 +24,7 @@ class Report:
     profile: str
     seconds: float
     device: str = DEFAULT_DEVICE
+    left_out: Sequence[str] = ()
 
     @property
     def matrix(self) -> dict[str, dict[str, Result]]:
@@ -30,6 +32,11 @@ class Report:
         for result in self.results:
             rows.setdefault(result.spec, {})[result.check] = result
         return rows
+
+    @property
+    def notes(self) -> list[str]:
+        checks = ", ".join(self.left_out)
+        return [f"Left out, since they check what only TensorFlow has: {checks}."] * bool(checks)
 
     @property
     def tally(self) -> str:

@@ -87,7 +87,13 @@ def _judge(flags: Any) -> int:
     results.sort(key=lambda result: workers.plan.index((result.spec, result.check)))
     checks = [check for check in CHECKS if any(result.check == check for result in results)]
     report = Report(
-        results, checks, flags.seed, request.profile, time.monotonic() - start, flags.device
+        results,
+        checks,
+        flags.seed,
+        request.profile,
+        time.monotonic() - start,
+        flags.device,
+        workers.left_out,
     )
     print(f"\n{terminal.render(report)}", flush=True)
     for name, path in paths.items():

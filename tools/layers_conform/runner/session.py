@@ -121,6 +121,21 @@ class Session:
             if applies(spec, self._choices[name], check)
         ]
 
+    def left_out(self) -> list[str]:
+        """The selected checks that only TensorFlow has, and that a Keras target would get there."""
+        on_tensorflow = Choice("tensorflow", is_keras=True)
+        return [
+            check
+            for check in self._checks
+            if parts_of(check, on_tensorflow)
+            and any(
+                choice.is_keras
+                and not parts_of(check, choice)
+                and CHECKS[check].applies(self._specs[name])
+                for name, choice in self._choices.items()
+            )
+        ]
+
     def prepare(self) -> None:
         """Starts the frameworks, and makes sure that each target can be called as its spec says."""
         for name, spec in self._specs.items():

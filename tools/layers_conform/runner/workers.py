@@ -49,7 +49,7 @@ def _serve(request: Request, connection: Any, log: Path) -> None:
     except UsageError as error:
         connection.send(str(error))
         return
-    connection.send(session.plan())
+    connection.send((session.plan(), session.left_out()))
     with contextlib.suppress(EOFError):
         while True:
             connection.send(session.run(*connection.recv()))
@@ -88,6 +88,7 @@ class Workers:
 
     def __init__(self, request: Request, jobs: int) -> None:
         self.plan: list[Task] = []
+        self.left_out: list[str] = []
         self._request, self._jobs = request, jobs
         self._workers: list[_Worker] = []
         self._waiting: collections.deque[Task] = collections.deque()
@@ -129,9 +130,9 @@ class Workers:
         if isinstance(message, str):
             raise UsageError(message)
         worker.has_started = True
-        if isinstance(message, list) and not self.plan:
-            self.plan = message
-            self._waiting.extend(message)
+        if isinstance(message, tuple) and not self.plan:
+            self.plan, self.left_out = message
+            self._waiting.extend(self.plan)
         worker.task = None
         if self._waiting:
             worker.give(self._waiting.popleft())

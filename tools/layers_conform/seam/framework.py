@@ -10,12 +10,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from layers_conform.cases.case import Axis, Values
-from layers_conform.errors import Errors
+from layers_conform.errors import CannotRun, Errors
 from layers_conform.seam.subject import Call, Mode, Run, Subject, Tensors, Through
 from layers_specs import Array, Kit
 
 # Among a penalty's sources, the distance that the cotangents move along their shifts.
 COTANGENT = "the incoming gradient"
+# Returns a scalar, and anything else.
+Scored = Callable[[Tensors], tuple[Any, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Framework(abc.ABC):
         cannot_compile: What it raises for a program that it cannot compile at any size.
         forms: What else than a tensor a caller may pass, each made from an array.
         usually_compiles: Whether `usual` compiles. Then each new shape is costly, op by op too.
+        is_pure: Whether gradients are those of pure functions, so that state must be passed in.
+        compilers: Those of `compiled` that take any function of tensors.
+        probe_training: Its own subclass of `keras.laws.training.Training`, if it has one. Without
+            one, the check `laws` needs `pullback` and `bytes_kept`.
     """
 
     name: ClassVar[str]
@@ -53,6 +59,9 @@ class Framework(abc.ABC):
     cannot_compile: ClassVar[Errors] = ()
     forms: ClassVar[Mapping[str, Callable[[Array], Any]]] = {}
     usually_compiles: ClassVar[bool] = False
+    is_pure: ClassVar[bool] = False
+    compilers: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}
+    probe_training: ClassVar[Any] = None
 
     def __init__(self, subject: type[Subject] | None = None) -> None:
         self.subject = subject or self.native_subject
@@ -96,6 +105,20 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def source(self, subject: Subject, call: Call) -> list[str]:
         """Returns lines of Python that repeat `call` without the judge."""
+
+    def pullback(
+        self, function: Scored, sources: Tensors, *, again: bool = False
+    ) -> tuple[Any, Callable[[Tensors], Tensors]]:
+        """Calls `function(sources)`. Returns its second result, and the backward pass of its first.
+
+        That gives the gradients for `sources`, and for any weights that it is given. With `again`,
+        they can be differentiated.
+        """
+        raise CannotRun("This framework cannot differentiate just any function.")
+
+    def bytes_kept(self, function: Callable[[Any], Any], x: Any) -> int:
+        """The size of what `function(x)` keeps for its backward pass."""
+        raise CannotRun("This framework cannot tell what a backward pass keeps.")
 
     def usual(self, subject: Subject) -> Run:
         """The way in which most checks run a target."""

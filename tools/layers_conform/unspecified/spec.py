@@ -125,8 +125,14 @@ class StandIn:
         if self._takes_mask:
             self.outline = self._spec(None, [])
             oracle.take_masks(self.outline)
+        narrow = None
+        if described.reference and is_exact and not is_random:
+            plain.state, plain.is_to_blame = oracle.state, False
+            plain.take_masks(self.outline)
+            narrow = self._spec(plain, outputs)
         return dataclasses.replace(
             self._spec(oracle, outputs, has_gradients=has_gradients, **declared),
+            in_float32=narrow,
             may_widen=self._may_widen(outputs),
             reference_roundoff=float(np.finfo(np.float64 if is_exact else np.float32).eps),
         )

@@ -1,7 +1,5 @@
 """Carries out of a block's trace all that outlives it: outputs, masks, updates and losses."""
 
-import copy
-import dataclasses
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +9,7 @@ import keras
 
 from layers_lib._backends.private_keras.attachments import get_mask, set_mask
 from layers_lib._backends.private_keras.calls import forget_loss, layer_adding_loss, on_layer_calls
+from layers_lib._core.structures import map_leaves
 
 
 class _Deferring(keras.StatelessScope):
@@ -100,28 +99,9 @@ def _tracers(value: Any) -> list[Any]:
     return list(found.values())
 
 
-def _mapped(change: Callable[[Any], Any], value: Any, within: tuple[int, ...] = ()) -> Any:
-    """Like `keras.tree.map_structure`, and copies an object of plain data whose fields change."""
-
-    def visit(leaf: Any) -> Any:
-        if id(leaf) in within or not (before := _fields(leaf)):
-            return change(leaf)
-        after = _mapped(change, before, (*within, id(leaf)))
-        if all(a is b for a, b in zip(*map(keras.tree.flatten, (before, after)), strict=True)):
-            return leaf
-        twin = copy.copy(leaf)
-        for name, field in after.items():
-            object.__setattr__(twin, name, field)  # A dataclass may be frozen.
-        return twin
-
-    return keras.tree.map_structure(visit, value)
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    return map_leaves(change, value, keras.tree, _is_data)
 
 
-def _fields(leaf: Any) -> dict[str, Any]:
-    if callable(leaf) or isinstance(leaf, jax.Array | keras.Variable | types.ModuleType):
-        return {}
-    if dataclasses.is_dataclass(leaf):
-        return {
-            f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf) if hasattr(leaf, f.name)
-        }
-    return dict(getattr(leaf, "__dict__", {}))
+def _is_data(leaf: Any) -> bool:
+    return not (callable(leaf) or isinstance(leaf, jax.Array | keras.Variable | types.ModuleType))

@@ -1,6 +1,5 @@
 """Measures the activation memory of a block by running it eagerly."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import tensorflow as tf
 
 from layers_lib._backends.tensorflow import private
 from layers_lib._backends.tensorflow.recomputation.gradients import is_differentiable
-from layers_lib._core.replay import Footprint
+from layers_lib._core.replay import Footprint, LiveBytes
 
 _VIEWS = {"Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
 
@@ -18,22 +17,14 @@ class _Buffer:
     """Lives as long as the tensors that share one allocation."""
 
 
-class _Meter:
+class _Meter(LiveBytes):
     """Counts the bytes of the live tensors that it has been shown."""
-
-    def __init__(self) -> None:
-        self.live = self.peak = 0
 
     def add(self, tensor: Any) -> None:
         if tensor.dtype.is_numeric or tensor.dtype.is_bool:
             size = tensor.shape.num_elements() * tensor.dtype.size
             tensor.metered_buffer = _Buffer()
-            weakref.finalize(tensor.metered_buffer, self._change, -size)
-            self._change(size)
-
-    def _change(self, size: int) -> None:
-        self.live += size
-        self.peak = max(self.peak, self.live)
+            self.count(tensor.metered_buffer, size)
 
     def see(self, kind: str, inputs: Sequence[Any], outputs: Sequence[Any], _: Any) -> None:
         if kind in _VIEWS:

@@ -1,6 +1,5 @@
 """Finds the tensors in a block's arguments and outputs, with what Keras reads off them."""
 
-import copy
 import dataclasses
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +17,7 @@ from layers_lib._backends.private_keras.attachments import (
 )
 from layers_lib._backends.tensorflow import private
 from layers_lib._backends.tensorflow.recomputation.gradients import is_differentiable
+from layers_lib._core.structures import map_leaves
 
 _TENSOR = object()  # Marks a tensor's place among the leaves of the arguments.
 
@@ -148,27 +148,10 @@ def _read(leaf: Any) -> Any:
     return tf.convert_to_tensor(leaf) if isinstance(leaf, keras.Variable | tf.Variable) else leaf
 
 
-def _map_leaves(change: Callable[[Any], Any], value: Any, within: tuple[int, ...] = ()) -> Any:
-    """Like `tf.nest.map_structure`, and copies a dataclass or a namespace whose fields change."""
-
-    def visit(leaf: Any) -> Any:
-        if id(leaf) in within or not (before := _fields(leaf)):
-            return change(leaf)
-        after = _map_leaves(change, before, (*within, id(leaf)))
-        if all(a is b for a, b in zip(*map(tf.nest.flatten, (before, after)), strict=True)):
-            return leaf
-        twin = copy.copy(leaf)
-        for name, field in after.items():
-            object.__setattr__(twin, name, field)  # A dataclass may be frozen.
-        return twin
-
-    return tf.nest.map_structure(visit, value)
+def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    return map_leaves(change, value, tf.nest, _is_data)
 
 
-def _fields(leaf: Any) -> dict[str, Any]:
-    if isinstance(leaf, types.SimpleNamespace):
-        return dict(vars(leaf))
-    if not dataclasses.is_dataclass(leaf) or isinstance(leaf, type):
-        return {}
-    names = (field.name for field in dataclasses.fields(leaf))
-    return {name: getattr(leaf, name) for name in names if hasattr(leaf, name)}
+def _is_data(leaf: Any) -> bool:
+    is_dataclass = dataclasses.is_dataclass(leaf) and not isinstance(leaf, type)
+    return is_dataclass or isinstance(leaf, types.SimpleNamespace)

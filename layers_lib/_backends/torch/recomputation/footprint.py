@@ -1,6 +1,5 @@
 """Measures the activation memory of a block by running it."""
 
-import weakref
 from typing import Any
 
 import keras
@@ -8,28 +7,22 @@ import torch
 
 from layers_lib._backends.torch.recomputation.trail import DispatchMode, storage_of, tensors_in
 from layers_lib._core.dtypes import dtype_of
-from layers_lib._core.replay import Footprint
+from layers_lib._core.replay import Footprint, LiveBytes
 
 
-class _Meter(DispatchMode):
+class _Meter(DispatchMode, LiveBytes):
     """Counts the bytes of the live tensors that ops have made."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.live = self.peak = 0
-
-    def _change(self, size: int) -> None:
-        self.live += size
-        self.peak = max(self.peak, self.live)
+        DispatchMode.__init__(self)
+        LiveBytes.__init__(self)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         given = {id(storage_of(x)) for x in tensors_in([args, [*(kwargs or {}).values()]])}
         for tensor in tensors_in(result):
             if id(storage := storage_of(tensor)) not in given:
-                size = tensor.numel() * tensor.element_size()
-                weakref.finalize(storage, self._change, -size)
-                self._change(size)
+                self.count(storage, tensor.numel() * tensor.element_size())
         return result
 
 

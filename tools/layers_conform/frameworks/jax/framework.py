@@ -16,7 +16,7 @@ from layers_conform.frameworks.jax import passes
 from layers_conform.frameworks.jax.haste import in_haste
 from layers_conform.frameworks.jax.subject import JaxSubject
 from layers_conform.seam import snippets
-from layers_conform.seam.framework import COTANGENT, Framework, Penalty
+from layers_conform.seam.framework import COTANGENT, Framework, Penalty, Scored
 from layers_conform.seam.subject import Call, Run, Subject, Tensors, Through
 from layers_specs import Array
 
@@ -32,6 +32,8 @@ class Jax(Framework):
     cannot_compile = passes.NOT_TRACEABLE
     forms: ClassVar = {"NumPy arrays": np.array}
     usually_compiles = True
+    is_pure = True
+    compilers: ClassVar = {passes.UNDER_JIT: jax.jit}
 
     def existing_device(self, name: str) -> Any:
         kind, _, index = name.upper().replace("CUDA", "GPU").partition(":")
@@ -92,6 +94,16 @@ class Jax(Framework):
         given = jax.tree.map(self.tensor, (penalty.cotangents, penalty.shifts, penalty.inner))
         run = passes.jitted_if_possible(subject, differentiate)
         return dict(run(subject.tree(), tensors, sources, given))
+
+    def pullback(
+        self, function: Scored, sources: Tensors, *, again: bool = False
+    ) -> tuple[Any, Callable[[Tensors], Tensors]]:
+        total, backward, rest = jax.vjp(function, sources, has_aux=True)
+        return rest, lambda weights: backward(jnp.ones_like(total))[0]
+
+    def bytes_kept(self, function: Callable[[Any], Any], x: Any) -> int:
+        kept = jax.eval_shape(lambda x: jax.tree.leaves(jax.vjp(function, x)[1]), x)
+        return sum(each.size * each.dtype.itemsize for each in kept)
 
     def convolves(self, subject: Any) -> bool:
         with contextlib.suppress(*passes.NOT_TRACEABLE):  # Then it gets no allowance.

@@ -9,9 +9,9 @@ import tensorflow as tf
 from layers_conform.cases.case import Case
 from layers_conform.cases.precision import FLOAT32, MIXED_BFLOAT16, Policy
 from layers_conform.frameworks.keras.construction import global_policy
-from layers_conform.frameworks.tensorflow import hlo, probes
+from layers_conform.frameworks.keras.laws import probes
+from layers_conform.frameworks.tensorflow import hlo
 from layers_conform.frameworks.tensorflow.compilers.process import Compiler, compiler
-from layers_conform.frameworks.tensorflow.retention import around_probes
 from layers_conform.seam.subject import Tensors
 from layers_conform.trial import Trial
 
@@ -71,7 +71,7 @@ def _around_probes(trial: Trial, chip: Compiler, policy: Policy) -> None:
         return blocks[-1]
 
     with global_policy(policy.name):
-        model = around_probes(trial, new_block, wrapped=True)
+        model = probes.around_probes(trial, new_block, wrapped=True)
         tensors = {"inputs": tf.zeros(_PROBE_SHAPE, policy.compute_dtype)}
         model(tensors["inputs"], training=False)
 

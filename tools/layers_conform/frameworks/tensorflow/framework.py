@@ -13,6 +13,7 @@ from layers_conform.cases.case import Axis, Values
 from layers_conform.frameworks.keras.subject import KerasSubject
 from layers_conform.frameworks.tensorflow import environment, modes, tapes
 from layers_conform.frameworks.tensorflow.kit import TensorFlowKit
+from layers_conform.frameworks.tensorflow.laws import TapeTraining
 from layers_conform.seam import snippets
 from layers_conform.seam.framework import Framework, Penalty
 from layers_conform.seam.subject import Call, Run, Subject, Tensors, Through
@@ -26,6 +27,7 @@ class TensorFlow(Framework):
     name = "tensorflow"
     native_subject = KerasSubject
     compiled = modes.COMPILED
+    probe_training = TapeTraining
     drops_assertions = ("under XLA",)
     refusals = (ValueError, tf.errors.InvalidArgumentError)
     cannot_compile = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)

@@ -14,13 +14,14 @@ from layers_conform.errors import CannotRun, UsageError, Violation
 from layers_conform.frameworks.torch import tensors as conversion
 from layers_conform.frameworks.torch.settings import (
     Listing,
+    Storages,
     Widening,
     default_dtype,
     exact_products,
 )
 from layers_conform.frameworks.torch.subject import TorchSubject
 from layers_conform.seam import snippets
-from layers_conform.seam.framework import COTANGENT, Framework, Penalty
+from layers_conform.seam.framework import COTANGENT, Framework, Penalty, Scored
 from layers_conform.seam.subject import Call, Subject, Tensors
 from layers_specs import Array
 
@@ -154,6 +155,25 @@ class Torch(Framework):
                 )
             ways = [*map(self.tensor, penalty.inner.values())]
             return gradients_of(gradients, ways, sources | {COTANGENT: distance})
+
+    def pullback(
+        self, function: Scored, sources: Tensors, *, again: bool = False
+    ) -> tuple[Any, Callable[[Tensors], Tensors]]:
+        leaves = {
+            k: x if x.requires_grad else x.detach().requires_grad_() for k, x in sources.items()
+        }
+        total, rest = function(leaves)
+        ones = [torch.ones_like(total)]
+        return rest, lambda weights: gradients_of(
+            [total], ones, weights | leaves, create_graph=again
+        )
+
+    def bytes_kept(self, function: Callable[[Any], Any], x: Any) -> int:
+        with Storages() as made:
+            outputs = function(x.detach().requires_grad_())
+        kept = sum(storage.nbytes() for storage in made.alive.values())
+        del outputs
+        return kept
 
     def convolves(self, subject: Subject) -> bool:
         with Listing() as called:

@@ -1,6 +1,7 @@
 """PyTorch's process-wide settings, and modes that watch or alter its ops."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,21 @@ class Listing(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.names.append(getattr(func, "__name__", ""))
         return func(*args, **(kwargs or {}))
+
+
+class Storages(torch.overrides.TorchFunctionMode):
+    """`alive` has the memory of each result, for as long as anything else holds it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            storage = result.untyped_storage()
+            self.alive[id(storage)] = storage
+        return result
 
 
 @contextlib.contextmanager

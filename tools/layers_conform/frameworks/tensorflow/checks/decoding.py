@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from layers_conform.cases.case import Case
 from layers_conform.cases.precision import FLOAT32, FLOAT64
+from layers_conform.cases.reference import evaluate
 from layers_conform.comparing.decoder import LENGTH, Decoder, for_causal_cases, form_of
 from layers_conform.errors import Unsuitable
 from layers_conform.trial import Trial
@@ -15,7 +17,12 @@ def check(trial: Trial) -> None:
     for_causal_cases(trial, 3, "traced for any batch and length", _traced_once)
     for_causal_cases(trial, 2, "in a loop under XLA", _in_a_compiled_loop)
     for policy in (FLOAT32, FLOAT64):
-        for_causal_cases(trial, 1, f"given part of a stride, in {policy.name}", _off_stride, policy)
+        words = f"given part of a stride, in {policy.name}"
+        for_causal_cases(trial, 1, words, _off_stride, policy, where=_has_a_stride)
+
+
+def _has_a_stride(case: Case) -> bool:
+    return bool(evaluate(case).outputs[0].shape[1] < case.input_shape[1])
 
 
 def _traced(decoder: Decoder, jit_compile: bool) -> Any:

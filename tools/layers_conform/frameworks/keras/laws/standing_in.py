@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from layers_conform.frameworks.tensorflow import probes
+from layers_conform.frameworks.keras.laws import probes
 from layers_conform.trial import Trial
 
 _SHAPE = (None, 4, 6)
@@ -97,7 +97,7 @@ def _same_interface(trial: Trial, wrap: Callable[[Any], Any]) -> None:
         found, due = (
             layer(inputs=inputs, mask=keras.ops.array(mask)) for layer in (wrapper, block)
         )
-        trial.close("The output", found, due, 1e-5)
+        trial.close("The output", *map(trial.framework.array, (found, due)), 1e-5)
         shape = wrapper(inputs=keras.Input(batch_shape=_SHAPE)).shape
         trial.require(shape == _SHAPE, f"The symbolic output has the shape {shape}.")
     passed_on = wrapper.compute_mask(inputs, mask)

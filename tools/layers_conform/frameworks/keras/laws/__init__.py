@@ -1,0 +1,1 @@
+"""Holds a wrapper around probe blocks to the same blocks, plain."""
