@@ -69,6 +69,8 @@ class Choice:
 def prepare_for_imports() -> None:
     """Does what must be done before a target's module runs an op."""
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Or JAX's libtpu looks for a cloud.
+    # Threads that wait for each other by spinning would starve the other processes.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
     def split_the_cpu(_: object) -> None:
         importlib.import_module(f"{__name__}.tensorflow.environment").request_two_devices()

@@ -39,8 +39,6 @@ def _serve(request: Request, connection: Any, log: Path) -> None:
     # Or the first process takes all of a GPU.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # Threads that wait for each other by spinning would starve the other processes.
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if request.framework:
         os.environ["KERAS_BACKEND"] = request.framework
     try:
