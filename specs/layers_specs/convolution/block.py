@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from layers_specs import Array, Kit, Layer, Result, Shape, Weight, Weights, choice, spec
 from layers_specs._layout import DATA_FORMATS
+from layers_specs.convolution import _near_misses as near
 from layers_specs.convolution._shared import (
     ACTIVATION_LAYER,
     PADDINGS,
@@ -115,22 +116,26 @@ def _formula(function: Callable[[Any, Any], Any]) -> _MakeNorm:
     return lambda kit: kit.layers.Lambda(lambda x: function(kit.ops, x))
 
 
-def _alike_in_both_layouts(axes_last: Any, axes_first: Any, activation: Any = "relu") -> Any:
-    """A layer given as `norm` counts its axes in the block's layout."""
+def _norm_in_both_layouts(last: _MakeNorm, first: _MakeNorm, *, masked: bool = True) -> Any:
+    return near.alike_in_both_layouts(
+        lambda kit: {"norm": last(kit), "kernel_sizes": [2, 2]},
+        lambda kit: {"norm": first(kit), "kernel_sizes": [2, 2]},
+        masked=masked,
+    )
 
+
+def _alike_in_both_layouts(axes_last: Any, axes_first: Any) -> Any:
     def trigger(ConvBlock: Any, LayerNorm: Any, kit: Kit) -> None:
-        x, mask = np.random.default_rng(0).normal(size=(2, 5, 2)), np.arange(5) < [[5], [3]]
-        options = {"kernel_sizes": [2, 2], "activation": activation}
-        last = ConvBlock(3, norm=LayerNorm(axes_last, 0.5, False, False), **options)
-        norm = LayerNorm(axes_first, 0.5, False, False)
-        first = ConvBlock(3, norm=norm, data_format="channels_first", **options)
-        due = kit.ops.convert_to_numpy(last(x, mask=mask))
-        first(x.mT.copy())
-        first.set_weights(last.get_weights())
-        found = kit.ops.convert_to_numpy(first(x.mT.copy(), mask=mask)).mT
-        np.testing.assert_allclose(found[mask], due[mask], 1e-4, 1e-5)
+        last, first = (LayerNorm(axes, 0.5, False, False) for axes in (axes_last, axes_first))
+        _norm_in_both_layouts(lambda kit: last, lambda kit: first)(ConvBlock, kit)
 
     return trigger
+
+
+def _frozen_from_the_start(ConvBlock: Any) -> None:
+    block = ConvBlock(2, kernel_sizes=[1], trainable=False)
+    block(np.ones((1, 2, 2)))
+    assert not any(weight.trainable for weight in block.weights)
 
 
 # Other steps change these by rounding alone, or not at all.
@@ -202,6 +207,9 @@ _FAINT_LEAK = _formula(lambda ops, x: x + 0.01 * ops.mean(x, 1, keepdims=True))
                 2, kernel_sizes=[3], padding="causal", norm=kit.layers.GroupNormalization(1)
             ),
             _called(_FAINT_LEAK),
+            lambda ConvBlock, LayerNorm: ConvBlock(
+                2, kernel_sizes=[3], padding=("causal", "same"), norm=LayerNorm(2), **near.FIRST
+            )(np.ones((1, 3, 4, 5))),
             _called(lambda kit: kit.layers.LayerNormalization((1, 2), gamma_initializer="zeros")),
         ],
         "pools masked positions": [
@@ -237,6 +245,8 @@ _FAINT_LEAK = _formula(lambda ops, x: x + 0.01 * ops.mean(x, 1, keepdims=True))
                 2, kernel_sizes=[3], padding="causal", activation=lambda x: kit.ops.cumsum(x, 1)
             ).initial_state(1, step_shape=[1]),
             _decoded(_FAINT_LEAK, 1),
+            _decoded(lambda kit: None, 1, activation="softmax", **near.FIRST),
+            _decoded(lambda kit: kit.layers.Softmax(2), 1, **near.FIRST),
             _decoded(lambda kit: kit.layers.Reshape((4, 2)), 1),
         ],
     },
@@ -250,7 +260,37 @@ _FAINT_LEAK = _formula(lambda ops, x: x + 0.01 * ops.mean(x, 1, keepdims=True))
         "counts its axis from the end": [
             _alike_in_both_layouts(-1, 1),
             _alike_in_both_layouts(1, 2),
-            _alike_in_both_layouts((1, 2), (1, 2), "tanh"),
+            _alike_in_both_layouts((1, 2), (1, 2)),
+            _norm_in_both_layouts(
+                lambda kit: kit.layers.BatchNormalization(),
+                lambda kit: kit.layers.BatchNormalization(axis=1),
+            ),
+            _norm_in_both_layouts(
+                lambda kit: kit.layers.Softmax(-1), lambda kit: kit.layers.Softmax(1), masked=False
+            ),
+            *near.activations_in_both_layouts(kernel_sizes=[2, 2]),
+        ],
+        "`separable` or `activate_first`": _frozen_from_the_start,
+        "`batch_size` or `step_shape`": near.decoding_habits(
+            lambda kit: {"kernel_sizes": [2, (3, 2)]}
+        ),
+        "`norm` or `activation` looks at other steps": [
+            near.steps_at_inference_inside_training(
+                lambda kit: {
+                    "kernel_sizes": [2],
+                    "norm": "batch",
+                    "activation": kit.layers.Dropout(0.5),
+                }
+            ),
+            near.decodes_from_a_step_shape(
+                lambda kit: {
+                    "kernel_sizes": [2],
+                    "norm": kit.layers.LayerNormalization(1),
+                    "activation": kit.layers.Softmax(1),
+                },
+                first=True,
+                built=False,
+            ),
         ],
     },
     # Keras's batch norm scales `x` and the mean apart, by up to 1 / sqrt(epsilon), then subtracts.

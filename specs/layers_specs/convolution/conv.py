@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from layers_specs import Array, Kit, Result, Shape, Weight, Weights, choice, spec
 from layers_specs._layout import DATA_FORMATS
+from layers_specs.convolution import _near_misses as near
 from layers_specs.convolution._shared import (
     ACTIVATION_LAYER,
     PADDINGS,
@@ -61,6 +62,12 @@ def _step_from_a_float64_state(Conv: Any, kit: Kit) -> None:
     layer = Conv(1, 2, padding="causal")
     state = kit.ops.convert_to_numpy(layer.initial_state(1, step_shape=[1]))
     layer.step(np.ones((1, 1, 1)), state.astype("float64"))
+
+
+def _builds_its_activation(Conv: Any, kit: Kit) -> None:
+    layer = Conv(3, 2, activation=kit.layers.PReLU(shared_axes=1))
+    layer.build((None, None, 2))
+    assert sorted(tuple(weight.shape) for weight in layer.weights) == [(1, 3), (2, 2, 3), (3,)]
 
 
 @spec(
@@ -127,11 +134,28 @@ def _step_from_a_float64_state(Conv: Any, kit: Kit) -> None:
             lambda Conv: Conv(1, 3, strides=2)(np.ones((1, 4, 1)), mask=np.ones((1, 4), bool)),
         ],
         **decoding_refusals(1, 2),
-        "`activation` looks at other steps": lambda Conv, kit: Conv(
-            1, 1, activation=kit.layers.Softmax(1)
-        ).initial_state(1, step_shape=[1]),
+        "`activation` looks at other steps": [
+            lambda Conv, kit: Conv(1, 1, activation=kit.layers.Softmax(1)).initial_state(
+                1, step_shape=[1]
+            ),
+            lambda Conv: Conv(2, 1, activation="softmax", **near.FIRST).initial_state(
+                1, step_shape=[1]
+            ),
+        ],
     },
-    accepts={"`x` or `state`": _step_from_a_float64_state},
+    accepts={
+        "`x` or `state`": _step_from_a_float64_state,
+        "`padding` or `activation`": [
+            *near.activations_in_both_layouts(kernel_size=2),
+            _builds_its_activation,
+        ],
+        "`batch_size` or `step_shape`": near.decoding_habits(lambda kit: {"kernel_size": (3, 2)}),
+        "`activation` looks at other steps": near.decodes_from_a_step_shape(
+            lambda kit: {"kernel_size": 2, "activation": kit.layers.Softmax(1)},
+            first=True,
+            built=False,
+        ),
+    },
     takes_mask=keeps_alignment,
     causal=steps_causally,
 )

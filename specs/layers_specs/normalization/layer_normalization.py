@@ -62,7 +62,11 @@ def _meet_an_unknown_size(layer_norm: Any, kit: Kit) -> None:
             *BAD_AXES,
             *({"dims": (2, 3), "axis": axis, "normalized": (3,)} for axis in [2, -3, (1, -1)]),
         ],
-        "turns out": _meet_an_unknown_size,
+        "turns out": [
+            _meet_an_unknown_size,
+            lambda layer_norm, kit: layer_norm(kit.ragged([[1.0, 2.0], [3.0]]), np.ones(2)),
+            lambda layer_norm, kit: layer_norm(kit.ragged([[1.0, 2.0], [3.0]]), None, np.ones(2)),
+        ],
         "`gamma` or `beta`": [
             {"dims": (2, 3), "axis": -1, "gamma": np.ones(1)},
             {"dims": (2, 3), "axis": -1, "beta": np.ones((2, 3))},
@@ -137,6 +141,7 @@ def layer_norm(
         "`center` or `scale`": [{"center": "false"}, {"scale": None}],
         "`mask` does not match": [
             lambda LayerNorm: LayerNorm()(np.ones((2, 3, 4)), mask=np.ones((2, 5), bool)),
+            lambda LayerNorm: LayerNorm(1)(np.ones((2, 3, 4)), mask=np.ones((2, 4), bool)),
             _under_channels_first((2, 3, 3), (2, 3)),
             _under_channels_first((1, 2, 2, 2), (1, 2, 2), axis=(1, 3)),
         ],
