@@ -14,8 +14,6 @@ rms_norm = Adapter(
     keras.layers.RMSNormalization, arguments={"scale": None}, cases={"mask": None, "axis": -1}
 )
 
-group_norm = Adapter(keras.layers.GroupNormalization, cases={"groups": 2})
-
 
 def _attend(query: Any, key: Any, value: Any, *, bias: Any = None, scale: Any = None) -> Any:
     return keras.ops.dot_product_attention(query, key, value, bias=bias, scale=scale)

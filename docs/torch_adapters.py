@@ -31,6 +31,9 @@ group_norm = Adapter(
     cases={"groups": 2, "channels": 6},  # A group of one value loses digits.
     call=lambda layer, x: layer(x.movedim(-1, 1).contiguous()).movedim(1, -1),
 )
+channels_last_group_norm = group_norm.changed(
+    call=lambda layer, x: layer(x.movedim(-1, 1)).movedim(1, -1)
+)
 
 
 def _attend(query: Any, key: Any, value: Any, attention_mask: Any = None, scale: Any = None) -> Any:

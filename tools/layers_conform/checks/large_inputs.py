@@ -19,6 +19,7 @@ from layers_conform.trial import Trial
 from layers_specs import Array
 
 _ELEMENTS = 1_200_000
+_ELEMENTS_FOR_A_CONVOLUTION = 4_500_000  # Compilers, and so our layers, change routes this late.
 _MOST_EXAMPLES = 400_000
 _DEPTH = 768
 # The small case has been held to its conditioning. This allows for another order of operations.
@@ -32,6 +33,12 @@ def check(trial: Trial) -> None:
 
     trial.for_cases(2, lambda case: _large_batch(trial, case, FLOAT32), where=plain)
     trial.for_cases(1, lambda case: _deep_batch(trial, case), where=plain)
+    if trial.is_library and "kernel_size" in trial.spec.parameters:
+        trial.for_cases(
+            1,
+            lambda case: _large_batch(trial, case, FLOAT32, elements=_ELEMENTS_FOR_A_CONVOLUTION),
+            where=lambda case: plain(case) and _is_mostly_its_input(case),
+        )
     if (
         trial.is_keras
         and trial.spec.reference_roundoff < FLOAT32.roundoff
@@ -41,6 +48,13 @@ def check(trial: Trial) -> None:
             trial.for_cases(
                 1, lambda case: _large_batch(trial, case, FLOAT64, eager_only=True), where=plain
             )
+
+
+def _is_mostly_its_input(case: Case) -> bool:
+    """Whether repeating it makes a large sequence or image, within `_MOST_EXAMPLES`."""
+    x, y = next(iter(case.inputs.values())), evaluate(case).outputs[0]
+    is_wide = x[0].size * _MOST_EXAMPLES >= _ELEMENTS_FOR_A_CONVOLUTION
+    return bool(x.ndim <= 4 and x.size >= y.size and is_wide)
 
 
 def _deep_batch(trial: Trial, case: Case) -> None:
@@ -79,13 +93,15 @@ def _require_independent_examples(case: Case, expected: Expected, size: int) -> 
             raise Unsuitable("The reference mixes the examples of a batch.")
 
 
-def _large_batch(trial: Trial, case: Case, policy: Policy, *, eager_only: bool = False) -> None:
+def _large_batch(
+    trial: Trial, case: Case, policy: Policy, *, eager_only: bool = False, elements: int = _ELEMENTS
+) -> None:
     batch, expected = case.first_axes[0], evaluate_checked(case)
     if batch is None or (size := len(case.values[_batched_keys(case)[0]])) < 2:
         raise Unsuitable
     _require_independent_examples(case, expected, size)
     widest = max(value.size for value in (*case.inputs.values(), *expected.outputs))
-    picks = case.rng("picks").integers(0, size, min(_ELEMENTS * size // widest, _MOST_EXAMPLES) | 1)
+    picks = case.rng("picks").integers(0, size, min(elements * size // widest, _MOST_EXAMPLES) | 1)
     subject = trial.loaded(case, policy)
     run = subject.run
     small = run_and_compare(trial, subject, run, expected, gradients=True)
