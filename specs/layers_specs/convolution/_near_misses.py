@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from layers_specs import Array, Kit, Shape
+from layers_specs import Array, Kit
 
 Trigger = Callable[..., None]
 # Takes the kit, and gives keywords for the layer.
@@ -46,7 +46,7 @@ def alike_in_both_layouts(last: Options, first: Options, *, masked: bool = True)
 def decodes_from_a_step_shape(options: Options, *, first: bool, built: bool) -> Trigger:
     """The layer knows no sizes but the channels, or is not built at all."""
 
-    def moved(shape: Shape) -> Any:
+    def moved(shape: tuple[int | None, ...]) -> Any:
         return (shape[0], shape[-1], *shape[1:-1]) if first else shape
 
     def trigger(target: Any, kit: Kit) -> None:

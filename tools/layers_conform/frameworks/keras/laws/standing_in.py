@@ -97,7 +97,7 @@ def _same_interface(trial: Trial, wrap: Callable[[Any], Any]) -> None:
         found, due = (
             layer(inputs=inputs, mask=keras.ops.array(mask)) for layer in (wrapper, block)
         )
-        trial.close("The output", *map(trial.framework.array, (found, due)), 1e-5)
+        trial.close("The output", trial.framework.array(found), trial.framework.array(due), 1e-5)
         shape = wrapper(inputs=keras.Input(batch_shape=_SHAPE)).shape
         trial.require(shape == _SHAPE, f"The symbolic output has the shape {shape}.")
     passed_on = wrapper.compute_mask(inputs, mask)
