@@ -386,3 +386,9 @@ def test_a_module_need_not_decode():
     lacking = dict.fromkeys([*options, "kernel_initializer", "kernel_regularizer"])
     adapter = Adapter(samples.UncalledExperts, arguments=lacking, sizes={"depth": "depth"})
     assert verdicts(adapter, "decoding", spec="MixtureOfExperts")["decoding"].status == "skipped"
+
+
+def test_positions_cut_to_16_bits_are_caught():
+    lacking = dict.fromkeys(["base", "layout", "fraction", "scaling"])
+    adapter = Adapter(samples.rotary_with_short_positions, arguments=lacking, cases={"heads": ()})
+    assert failures(verdicts(adapter, "hard_inputs", spec="rotary_embedding"))

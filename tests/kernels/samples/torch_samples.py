@@ -287,3 +287,7 @@ class UncalledExperts(torch.nn.Module):
         count, units = int(experts), int(hidden_units)
         shapes = [(depth, count), (count, depth, 2 * units), (count, units, depth)]
         self.kernels = torch.nn.ParameterList(map(torch.zeros, shapes))
+
+
+def rotary_with_short_positions(x, positions=None):
+    return usual_rotary(x, None if positions is None else positions.short())

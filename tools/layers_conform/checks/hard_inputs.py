@@ -6,7 +6,7 @@ import numpy as np
 
 from layers_conform.cases.case import Case
 from layers_conform.cases.hard import harder_shapes, harder_values
-from layers_conform.cases.precision import FLOAT32, largest
+from layers_conform.cases.precision import FLOAT32, MIXED_BFLOAT16, largest
 from layers_conform.cases.reference import evaluate_checked
 from layers_conform.comparing.agreement import agree_if_defined
 from layers_conform.comparing.refusals import unless_declined
@@ -18,6 +18,7 @@ from layers_specs import Hard
 
 # Where formulas that are written for stability change branch.
 _WITH_SLOPES = ("with zeros", "with a large scale")
+_PAST_16_BITS = 70_001
 
 
 def check(trial: Trial) -> None:
@@ -33,6 +34,7 @@ def check(trial: Trial) -> None:
     trial.for_cases(trial.fewer_if_random(4), body)
     for quotation, hard in trial.spec.declared.hard.items():
         if _needs_an_absent_argument(trial, hard):
+            trial.add_remark(f"The target lacks an argument of the hard case {quotation!r}.")
             continue
         trial.clause = trial.spec.doc.quoted(quotation)
         trial.for_cases(
@@ -68,9 +70,22 @@ def _agrees_unless_empty(trial: Trial, case: Case) -> None:
         trial.add_remark("It raises on an empty batch.")
 
 
+def _agrees_as_float32_can(trial: Trial, case: Case) -> None:
+    """Others compute with integers in float32, and lose a rounding of each. In 16 bits too."""
+    smaller = {key: value % _PAST_16_BITS for key, value in case.pick("discrete").items()}
+    for policy in (FLOAT32, MIXED_BFLOAT16):
+        trial.case = rounded = policy.rounded(case.with_values(smaller))
+        expected, words = evaluate_checked(rounded), trial.words_for(policy)
+        relative = 8 * (_PAST_16_BITS * FLOAT32.roundoff + policy.roundoff)
+        with trial.circumstance(words), unless_declined(trial, f"large integers {words}"):
+            outputs = trial.loaded(rounded, policy).run(rounded.inputs, None).outputs
+            for found, wanted in zip(outputs, expected.outputs, strict=True):
+                trial.close("The output", found, wanted, relative * max(largest(wanted), 1.0))
+
+
 def _keeps_promise(trial: Trial, case: Case, hard: Hard) -> None:
     if trial.is_borrowed and max(map(largest, case.pick("discrete").values()), default=0) > 2**24:
-        return  # Others compute with integers in float32, which does not hold these.
+        return _agrees_as_float32_can(trial, case)
     expected = evaluate_checked(case)
     agree_if_defined(trial, case, FLOAT32)
     if (hard.atol or hard.rtol) and not trial.is_borrowed:

@@ -100,7 +100,7 @@ def _compare_hard_slopes(
     try:
         compare_gradients(trial, case, FLOAT32, None, observed, cotangents, if_smooth=True)
     except Violation as violation:
-        if trial.is_keras and not case.spec.is_stand_in:
+        if trial.is_keras and not (case.spec.is_stand_in and "large scale" in case.note):
             raise
         try:
             wide = trial.framework.subject(trial.framework, trial.target, case, ALL_FLOAT64)
@@ -212,7 +212,7 @@ def _close(
 
     def conditioning() -> float:
         moves = trial.conditioning(case if trial.is_keras else unbroadcast(case), policy, quantity)
-        return max(moves, _lost_by_the_plain_version(case, policy, quantity))
+        return moves if exact else max(moves, _lost_by_the_plain_version(case, policy, quantity))
 
     def within(tolerance: float) -> None:
         trial.close(
@@ -253,7 +253,7 @@ def _lost_by_the_plain_version(
         lost = largest(quantity(dataclasses.replace(case, spec=case.spec.in_float32)) - exact)
     except Unsuitable:
         return 0.0
-    return 4 * lost if lost < 1e-3 * largest(exact) else 0.0
+    return 4 * lost if lost < 1e-4 * largest(exact) else 0.0
 
 
 def compare_outputs(

@@ -33,6 +33,8 @@ def check(trial: Trial) -> None:
                 trial.clause = clauses["recomputes"]
                 trial.require(actual.reruns, "No block runs a second time.")
     for law, holds in apart.items():
-        if trial.thorough and law in clauses:
+        # A pure function is traced once, so only its memory shows that it is recomputed.
+        is_due = trial.thorough or (trial.framework.is_pure and law == "keeps_no_activations")
+        if is_due and law in clauses:
             trial.clause = clauses[law]
             holds(trial)

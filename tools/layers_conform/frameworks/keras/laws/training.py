@@ -77,6 +77,10 @@ class Training:
         """Pairs the situations, and the plain one, with the words of the ways to run them."""
         ways = [EAGER, *trial.framework.compilers]
         others = [law for law in situations if law not in ("bare_logits", "replicas")]
+        if trial.framework.is_pure and {"unbuilt", "nesting"} & {*situations}:
+            trial.add_remark("Unbuilt blocks were first called outside the training step.")
+        if "sparse_gradients" in situations:
+            trial.add_remark("Only TensorFlow has sparse gradients; their values were compared.")
         if left_out := [law for law in situations if law not in others]:
             trial.add_remark(f"These laws are TensorFlow's own: {', '.join(left_out)}.")
         return [("", way) for way in ways] + [(law, ways[-1]) for law in others]

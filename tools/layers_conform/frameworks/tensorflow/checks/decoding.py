@@ -22,7 +22,7 @@ def check(trial: Trial) -> None:
 
 
 def _has_a_stride(case: Case) -> bool:
-    return bool(evaluate(case).outputs[0].shape[1] < case.input_shape[1])
+    return bool(evaluate(case).outputs[0].shape[1] < next(iter(case.inputs.values())).shape[1])
 
 
 def _traced(decoder: Decoder, jit_compile: bool) -> Any:
