@@ -392,3 +392,9 @@ def test_positions_cut_to_16_bits_are_caught():
     lacking = dict.fromkeys(["base", "layout", "fraction", "scaling"])
     adapter = Adapter(samples.rotary_with_short_positions, arguments=lacking, cases={"heads": ()})
     assert failures(verdicts(adapter, "hard_inputs", spec="rotary_embedding"))
+
+
+def test_steps_that_only_seem_apart_are_not_repeated_to_a_large_batch():
+    target = samples.attends_sharply_along_its_first_axis
+    found = verdicts(target, "large_inputs", reference=target, inputs="x: Float[time 6]")
+    assert "mixes the examples" in found["large_inputs"].message

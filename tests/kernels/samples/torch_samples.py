@@ -291,3 +291,9 @@ class UncalledExperts(torch.nn.Module):
 
 def rotary_with_short_positions(x, positions=None):
     return usual_rotary(x, None if positions is None else positions.short())
+
+
+def attends_sharply_along_its_first_axis(x):
+    """On usual values each step sees only itself, as if the steps were separate examples."""
+    assert len(x) < 1000, "It would take the square of this much memory."
+    return (-1e4 * (x[:, None] - x).square().sum(-1)).softmax(-1) @ x

@@ -93,6 +93,13 @@ def _require_independent_examples(case: Case, expected: Expected, size: int) -> 
             raise Unsuitable("The reference mixes the examples of a batch.")
 
 
+def _faint(case: Case) -> Case:
+    free = (
+        k for k in case.keys("float") if case.slots[k].argument not in case.spec.declared.bounded
+    )
+    return case.with_values({key: case.values[key] / 128 for key in free})
+
+
 def _large_batch(
     trial: Trial, case: Case, policy: Policy, *, eager_only: bool = False, elements: int = _ELEMENTS
 ) -> None:
@@ -100,6 +107,9 @@ def _large_batch(
     if batch is None or (size := len(case.values[_batched_keys(case)[0]])) < 2:
         raise Unsuitable
     _require_independent_examples(case, expected, size)
+    if case.spec.is_stand_in:  # A saturated softmax hides that steps mix, at a quadratic cost.
+        faint = _faint(case)
+        _require_independent_examples(faint, evaluate_derived(faint), size)
     widest = max(value.size for value in (*case.inputs.values(), *expected.outputs))
     picks = case.rng("picks").integers(0, size, min(elements * size // widest, _MOST_EXAMPLES) | 1)
     subject = trial.loaded(case, policy)
