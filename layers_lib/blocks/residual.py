@@ -13,7 +13,13 @@ from layers_lib._backends.private_keras.models import call_off_graph
 from layers_lib._core import ragged
 from layers_lib._core.arguments import boolean
 from layers_lib._core.decoding import Stepper, sequence_shape, step_shape_of
-from layers_lib._core.keywords import require_taken, symbolic_keywords, taken_by
+from layers_lib._core.keywords import (
+    BuiltWithKeywords,
+    require_reach,
+    require_taken,
+    require_value_reach,
+    taken_by,
+)
 from layers_lib._core.layout import CHANNELS_LAST, layout_of
 from layers_lib._core.masks import mask_of, with_mask
 from layers_lib._core.ragged import is_ragged
@@ -27,7 +33,7 @@ from layers_lib.regularization.dropout import Dropout
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
-class Residual(keras.layers.Layer):
+class Residual(BuiltWithKeywords):
     """Adds a layer's outputs to its inputs, with a norm before the layer or after the sum.
 
     `y = x + gate * dropout(layer(norm(x)))`, or `y = norm(x + gate * dropout(layer(x)))`
@@ -117,16 +123,9 @@ class Residual(keras.layers.Layer):
         )
         self.supports_masking = True
         self._built_shape: Shape | None = None
-        self._first_keywords: Callable[[], dict[str, Any]] = dict
         if not self.trainable:  # Keras's constructor does not pass this on.
             for part in filter(None, (self.norm_layer, layer)):
                 part.trainable = False
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.built:  # Keras tells `build` only of the first argument.
-            symbolic = symbolic_keywords(kwargs)
-            self._first_keywords = lambda: symbolic  # Hidden from Keras's tracking.
-        return super().__call__(*args, **kwargs)
 
     def build(self, input_shape: Shape) -> None:
         if self.rezero:
@@ -134,7 +133,7 @@ class Residual(keras.layers.Layer):
         x = keras.KerasTensor(input_shape, self.compute_dtype)
         self._normalized(x, None, training=False)
         self.dropout(x)
-        keywords, self._first_keywords = self._first_keywords(), dict
+        keywords = self._take_first_keywords()
         if not self.layer.built:
             call_off_graph(self.layer, x, **(self._own_value(x) | keywords))
         self._built_shape = tuple(input_shape)
@@ -145,6 +144,9 @@ class Residual(keras.layers.Layer):
         return {"value": x} if attends else {}
 
     def call(self, inputs: Any, mask: Any = None, training: bool = False, **kwargs: Any) -> Any:
+        require_reach(self, "call", kwargs)
+        require_value_reach(self, "call", kwargs)
+
         def branch(x: Any) -> Any:
             return self.layer(x, training=training, **(self._own_value(x) | kwargs))
 

@@ -17,7 +17,7 @@ from layers_lib._core import ragged
 from layers_lib._core.arguments import whole_number
 from layers_lib._core.decoding import Stepper
 from layers_lib._core.dtypes import wide_dtype
-from layers_lib._core.keywords import taken_by
+from layers_lib._core.keywords import BuiltWithKeywords, for_a_block, require_taken, taken_by
 from layers_lib._core.masks import alias, mask_of, with_mask
 from layers_lib._core.shapes import can_be_equal, shape_of
 from layers_lib._core.tensors import as_tensor
@@ -31,7 +31,7 @@ _TOLERANCES = {"float32": 3e-4, "float16": 1e-2, "bfloat16": 8e-2}
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
-class ReversibleStack(keras.Layer):
+class ReversibleStack(BuiltWithKeywords):
     """Applies reversible residual blocks, whose inputs it recovers instead of keeping them.
 
     The channels are split into halves `x1` and `x2`, and each block `(f, g)` computes
@@ -48,6 +48,9 @@ class ReversibleStack(keras.Layer):
     knows by `Norm` in the name of its class. With normalized blocks, memory does not grow with
     their number. Each backward pass compares what it recovered with what it kept.
 
+    One rounding can send a position to another expert. So it always keeps the inputs and outputs of
+    a block that holds a layer with `Expert`, `MoE` or `Moe` in the name of its class.
+
     The halves are held in at least float32 under every policy, since 16-bit sums cannot be undone.
     Even so, a recovered input can round to a neighbouring 16-bit number, so under a 16-bit policy
     the gradient's error is of the order of that policy's own rounding, and grows with depth.
@@ -59,7 +62,7 @@ class ReversibleStack(keras.Layer):
             rule above. With 1, nothing is recovered by subtraction.
 
     Call arguments:
-        inputs: `Float[batch *positions channels]`.
+        inputs: `Float[batch *positions channels]`. Other keywords go on as in `RecomputeStack`.
         mask: `Bool[batch *positions]`. Given to every layer, and passed on.
         training: Passed to the layers.
 
@@ -69,7 +72,8 @@ class ReversibleStack(keras.Layer):
     Methods:
         initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
             decoding along axis 1, as in `Conv`. The state is a tuple with each layer's.
-        step: `step(x, state, *, mask=None)` returns `(y, state)`, through each layer's `step`.
+        step: `step(x, state, *, mask=None, **call_keywords)` returns `(y, state)`, through each
+            layer's `step`.
 
     Raises:
         TypeError: If `blocks` is not a list of pairs of layers.
@@ -113,10 +117,10 @@ class ReversibleStack(keras.Layer):
             self.trainable = False  # Reaches the blocks, as the constructor's does not.
 
     def build(self, input_shape: Any) -> None:
-        self._call_branches(input_shape)
+        self._call_branches(input_shape, self._take_first_keywords())
         self._built_channels = input_shape[-1]
 
-    def _call_branches(self, input_shape: Any) -> None:
+    def _call_branches(self, input_shape: Any, keywords: Any) -> None:
         """Builds the branches, or lets them refuse a shape that they were not built for."""
         channels = input_shape[-1] if len(input_shape) > 1 else None
         if not isinstance(channels, int) or channels % 2:
@@ -126,14 +130,18 @@ class ReversibleStack(keras.Layer):
             )
         half = (*input_shape[:-1], channels // 2)
         for branch in self.branches:
-            output = call_off_graph(branch, keras.KerasTensor(half, self.compute_dtype))
+            x = keras.KerasTensor(half, self.compute_dtype)
+            output = call_off_graph(branch, x, **for_a_block(branch, "call", keywords))
             _check_shape(branch, half, output)
 
-    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
+    def call(
+        self, inputs: Any, mask: Any = None, training: bool | None = None, **keywords: Any
+    ) -> Any:
         ragged.refuse(inputs)
+        require_taken(self, "call", keywords)
         # Sums of 16-bit floats cannot be undone, so the two halves stay in at least float32.
         x = ops.cast(inputs, wide_dtype(self.compute_dtype))
-        steps = [self._step(branch, mask) for branch in self.branches]
+        steps = [self._step(b, mask, b, for_a_block(b, "call", keywords)) for b in self.branches]
         if backend.recomputation.needs_no_gradient():
             a, b = ops.split(x, 2, axis=-1)
             for step in steps:
@@ -145,22 +153,28 @@ class ReversibleStack(keras.Layer):
                 y = backend.recomputation.reversibly(steps[2 * start : 2 * stop], y, tolerance)
         return ops.cast(y, self.compute_dtype)
 
+    def _inner_layers(self) -> list[Any]:
+        return self.branches
+
     def _pairs(self) -> list[list[keras.Layer]]:
         return [list(pair) for pair in zip(self.branches[::2], self.branches[1::2], strict=True)]
 
     def _stored(self) -> list[int]:
         """Returns the blocks whose inputs are kept, and then the number of blocks."""
         pairs = self._pairs()
-        if self.store_every is not None:
-            return [*range(0, len(pairs), self.store_every), len(pairs)]
-        growing = [index for index, pair in enumerate(pairs) if not all(map(_is_normalized, pair))]
-        return [0, *growing[_UNNORMALIZED_RUN::_UNNORMALIZED_RUN], len(pairs)]
+        if self.store_every is None:
+            growing = [i for i, pair in enumerate(pairs) if not all(map(_is_normalized, pair))]
+            stored = growing[_UNNORMALIZED_RUN::_UNNORMALIZED_RUN]
+        else:
+            stored = [*range(0, len(pairs), self.store_every)]
+        routing = [i for i, pair in enumerate(pairs) if any(map(_routes, pair))]
+        return sorted({0, *stored, *routing, *(i + 1 for i in routing), len(pairs)})
 
-    def _step(self, branch: keras.Layer, mask: Any, call: Any = None) -> Any:
+    def _step(self, branch: keras.Layer, mask: Any, call: Any, keywords: Any) -> Any:
         def step(half: Any) -> Any:
             x = alias(ops.cast(half, self.compute_dtype))
             set_mask(x, mask)
-            y = (call or branch)(x)
+            y = call(x, **keywords)
             _check_shape(branch, shape_of(half), y)
             return ops.cast(y, half.dtype)
 
@@ -182,18 +196,22 @@ class ReversibleStack(keras.Layer):
             for each in self.branches
         )
 
-    def step(self, x: Any, state: Any, *, mask: Any = None) -> tuple[Any, tuple[Any, ...]]:
+    def step(
+        self, x: Any, state: Any, *, mask: Any = None, **keywords: Any
+    ) -> tuple[Any, tuple[Any, ...]]:
         """Returns the outputs for the next steps, `x`, and the state after them."""
+        require_taken(self, "step", keywords)
         mask, stepper = mask_of(x, mask), Stepper(state, len(self.branches))
         a, b = ops.split(as_tensor(x, wide_dtype(self.compute_dtype)), 2, axis=-1)
         for branch in self.branches:
-            a, b = b, a + self._step(branch, mask, functools.partial(stepper, branch))(b)
+            call, taken = functools.partial(stepper, branch), for_a_block(branch, "step", keywords)
+            a, b = b, a + self._step(branch, mask, call, taken)(b)
         y = ops.cast(ops.concatenate([a, b], axis=-1), self.compute_dtype)
         return with_mask(y, mask), stepper.after
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         if self.built and input_shape[-1] != self._built_channels:
-            self._call_branches(input_shape)
+            self._call_branches(input_shape, {})
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
@@ -217,6 +235,11 @@ def _is_normalized(branch: keras.Layer) -> bool:
     """Goes by name, so as to know other libraries' norms."""
     names = (type(part).__name__ for part in parts(branch))
     return any("Norm" in name and not re.search("Weight|Spectral", name) for name in names)
+
+
+def _routes(branch: keras.Layer) -> bool:
+    """A rounding of a recovered input could send it to another expert."""
+    return any(re.search("Expert|Mo[Ee]", type(part).__name__) for part in parts(branch))
 
 
 def _tolerance(stack: keras.Layer) -> float:

@@ -12,7 +12,7 @@ from layers_lib._backends.private_keras import sharing
 from layers_lib._backends.private_keras.models import call_off_graph
 from layers_lib._core.arguments import whole_number
 from layers_lib._core.decoding import Stepper, shape_of_steps, step_shape_of
-from layers_lib._core.keywords import for_a_block, require_taken, symbolic_keywords, taken_by
+from layers_lib._core.keywords import BuiltWithKeywords, for_a_block, require_taken, taken_by
 from layers_lib._core.masks import with_mask
 from layers_lib._core.ragged import is_ragged
 from layers_lib._core.shapes import is_shape, shape_of
@@ -33,7 +33,7 @@ def _in_turn(blocks: Sequence[Any], call: Callable[..., Any], x: Any, keywords: 
 
 
 @keras.saving.register_keras_serializable(package="layers_lib")
-class RecomputeStack(keras.Layer):
+class RecomputeStack(BuiltWithKeywords):
     """Applies blocks in turn, and plans which of them to recompute.
 
     It gives the same values and the same gradients as the blocks alone, within the limits of
@@ -116,19 +116,12 @@ class RecomputeStack(keras.Layer):
         self.memory_budget = memory_budget
         self.budget_shape = budget_shape
         self.supports_masking = True
-        self._first_keywords: Callable[[], dict[str, Any]] = dict
         self._plan_for = functools.lru_cache(maxsize=64)(self._make_plan)
         if not kwargs.get("trainable", True):
             self.trainable = False  # Reaches the blocks, as the constructor's does not.
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.built:
-            symbolic = symbolic_keywords(kwargs)
-            self._first_keywords = lambda: symbolic  # Hidden from Keras's tracking.
-        return super().__call__(*args, **kwargs)
-
     def build(self, input_shape: Any) -> None:
-        keywords, self._first_keywords = self._first_keywords(), dict
+        keywords = self._take_first_keywords()
         if not all(block.built for block in self.blocks):
             self._output_shape(input_shape, keywords)
 

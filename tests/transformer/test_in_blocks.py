@@ -152,25 +152,80 @@ def test_a_model_learns_in_fit(policy):
     assert losses[-1] < losses[0] / 3
 
 
-def test_a_stack_gives_a_value_only_to_cross_attention():
-    own, cross, x, memory = (
-        ll.Residual(attention()),
-        ll.Residual(ll.Attention(2)),
-        normal(2, 6, 4),
-        normal(2, 5, 3),
-    )
-    found = ll.RecomputeStack([own, cross])(x, value=memory, segments=SEGMENTS)
-    assert_same([found], [cross(own(x, segments=SEGMENTS), value=memory)])
+class Decoder(keras.Layer):
+    def __init__(self, own, cross):
+        super().__init__()
+        self.own, self.cross = own, cross
+
+    def call(self, x, value=None, segments=None):
+        return self.cross(self.own(x, segments=segments), value=value)
 
 
 @pytest.mark.parametrize(
-    "hide", [lambda a: keras.Sequential([a]), lambda a: ll.ReversibleStack([(a, a)])]
+    "arrange",
+    [list, lambda both: [ll.RecomputeStack(both)], lambda both: [Decoder(*both)]],
+    ids=["flat", "nested", "in a block"],
 )
-def test_segments_that_cannot_reach_an_attention_are_refused(hide):
-    with pytest.raises(TypeError, match="`segments` cannot reach"):
-        ll.RecomputeStack([attention(), hide(attention(head_dim=2))])(
-            normal(2, 6, 4), segments=SEGMENTS
-        )
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_stack_gives_a_value_only_to_cross_attention(arrange, stock):
+    own = ll.Residual(attention())
+    cross = ll.Residual(layers.MultiHeadAttention(2, 2) if stock else ll.Attention(2))
+    x, memory = normal(2, 6, 4), normal(2, 5, 3)
+    found = ll.RecomputeStack(arrange([own, cross]))(x, value=memory, segments=SEGMENTS)
+    assert_same([found], [cross(own(x, segments=SEGMENTS), value=memory)])
+
+
+@pytest.mark.parametrize("wrap", [ll.Residual, lambda layer: ll.RecomputeStack([layer])])
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: keras.Sequential([attention()]), "segments"),
+        (lambda: ll.Residual(layers.MultiHeadAttention(2, 2)), "segments"),
+        (lambda: keras.Sequential([ll.Attention(2)]), "value"),
+    ],
+)
+def test_what_cannot_reach_an_attention_is_refused(wrap, make, name):
+    x, layer = normal(2, 6, 4), wrap(make())
+    layer(x)
+    with pytest.raises(TypeError, match=f"`{name}` cannot reach"):
+        layer(x, **{name: SEGMENTS if name == "segments" else x})
+
+
+def test_a_reversible_stack_passes_keywords_on():
+    f, g, x = ll.Residual(attention()), ll.Residual(ll.Attention(2)), normal(2, 6, 8)
+    stack, memory = ll.ReversibleStack([(f, g)] * 2), normal(2, 5, 3)
+    stack(x, value=memory, segments=SEGMENTS)
+
+    def plain(x, value, segments):
+        a, b = ops.split(x, 2, -1)
+        for _ in range(2):
+            a = a + f(b, segments=segments)
+            b = b + g(a, value=value)
+        return ops.concatenate([a, b], -1)
+
+    def results(call):
+        def loss_of(value):
+            y = call(ops.convert_to_tensor(x), value=value, segments=SEGMENTS)
+            return ops.sum(ops.sin(y))
+
+        return gradients(loss_of, memory, stack.weights, compiled=False)
+
+    assert_same(results(stack), results(plain), 1e-4)
+
+
+def test_a_reversible_stack_routes_no_recovered_input():
+    """Each position is a rounding from a tie between its experts."""
+    experts, norm = ll.MixtureOfExperts(2, 3, top_k=1), ll.RMSNorm()
+    pairs = [(layers.Rescaling(0.0), experts), (norm, norm)]
+    stack, x = ll.ReversibleStack(pairs), normal(64, 4)
+    x[:, 1] = x[:, 0] * (1 + 2e-7)
+    stack(x)
+    experts.router.assign(np.eye(2))
+    found, due = (
+        gradients(lambda x, each=each: ops.sum(ops.sin(each(x))), x, compiled=False)
+        for each in (stack, ll.ReversibleStack(pairs, store_every=1))
+    )
+    assert_same(found, due, 1e-4)
 
 
 def test_a_reversible_stack_decodes():

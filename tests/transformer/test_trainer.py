@@ -17,11 +17,12 @@ def stock(**options):
     return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)
 
 
-def compiled(tied, loss, **metrics):
+def compiled(tied, loss, experts=False, **metrics):
     keras.utils.set_random_seed(0)
     tokens = keras.Input((6,), dtype="int32")
     embedding = layers.ReversibleEmbedding(5, 4, mask_zero=not tied, logit_soft_cap=3.0)
-    x = ll.Residual(ll.FeedForward(4, rate=0.2, kernel_regularizer="l2"))(embedding(tokens))
+    mixer = ll.FeedForward(4, rate=0.2, kernel_regularizer="l2")
+    x = ll.Residual(ll.MixtureOfExperts(3, 4, balance=1) if experts else mixer)(embedding(tokens))
     model = keras.Model(tokens, embedding(x, reverse=True) if tied else layers.Dense(5)(x))
     model.compile(keras.optimizers.SGD(2.0, momentum=0.5), loss, **metrics)
     return model
@@ -68,6 +69,19 @@ def test_it_cannot_be_compiled_to_take_hidden_states_for_logits():
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="is about `tf.distribute`")
 def test_it_trains_under_the_models_strategy(mirrored):
+    """The experts' balance loss sums over the replicas inside a recomputed block."""
     with mirrored.scope():
-        model = compiled(True, stock())
-    assert ll.low_memory_trainer(model).distribute_strategy is mirrored
+        model = compiled(True, stock(), experts=True)
+    plain = compiled(True, stock(), experts=True)
+    for each in (ll.low_memory_trainer(model), plain):
+        each.fit(TOKENS, LABELS, verbose=0, shuffle=False)
+    assert_same(model.get_weights(), plain.get_weights(), 1e-4)
+
+
+@pytest.mark.slow
+def test_its_steps_are_the_plain_ones_in_mixed_precision():
+    keras.config.set_dtype_policy("mixed_float16")
+    plain, model = compiled(True, stock()), compiled(True, stock())
+    for each in (ll.low_memory_trainer(model), plain):
+        each.fit(TOKENS, LABELS, verbose=0, shuffle=False)
+    assert_same(model.get_weights(), plain.get_weights(), 1e-2)

@@ -87,6 +87,9 @@ class ReversibleStack(Decoder):
     knows by `Norm` in the name of its class. With normalized blocks, memory does not grow with
     their number. Each backward pass compares what it recovered with what it kept.
 
+    One rounding can send a position to another expert. So it always keeps the inputs and outputs of
+    a block that holds a layer with `Expert`, `MoE` or `Moe` in the name of its class.
+
     The halves are held in at least float32 under every policy, since 16-bit sums cannot be undone.
     Even so, a recovered input can round to a neighbouring 16-bit number, so under a 16-bit policy
     the gradient's error is of the order of that policy's own rounding, and grows with depth.
@@ -98,7 +101,7 @@ class ReversibleStack(Decoder):
             rule above. With 1, nothing is recovered by subtraction.
 
     Call arguments:
-        inputs: `Float[batch *positions channels]`.
+        inputs: `Float[batch *positions channels]`. Other keywords go on as in `RecomputeStack`.
         mask: `Bool[batch *positions]`. Given to every layer, and passed on.
         training: Passed to the layers.
 
@@ -108,7 +111,8 @@ class ReversibleStack(Decoder):
     Methods:
         initial_state: `initial_state(batch_size, *, step_shape=None, max_length=None)` starts
             decoding along axis 1, as in `Conv`. The state is a tuple with each layer's.
-        step: `step(x, state, *, mask=None)` returns `(y, state)`, through each layer's `step`.
+        step: `step(x, state, *, mask=None, **call_keywords)` returns `(y, state)`, through each
+            layer's `step`.
 
     Raises:
         TypeError: If `blocks` is not a list of pairs of layers.
