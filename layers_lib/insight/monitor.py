@@ -120,7 +120,7 @@ class GradientMonitor(keras.callbacks.Callback):
                 "`GradientMonitor` saw no gradients, since this model's `train_step` gives none to "
                 "`model.optimizer`. Call the monitor's `log` with them instead."
             )
-        if capture.is_chief:
+        if capture.logs_here:
             self.log(gradients, variables, self._unused(step))
 
     def _unused(self, step: int) -> int:

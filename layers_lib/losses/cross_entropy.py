@@ -82,9 +82,9 @@ class CrossEntropyLoss(keras.losses.Loss):
     hold is ignored. Unlike Keras's losses it always takes logits, and never rounds labels to the
     dtype policy. Keras's `name` and `dtype` arguments are accepted too.
 
-    The mean is over the whole batch, however replicas share it: what they return adds up to it. So
-    with several replicas, call it outside any traced function or loop that is inside
-    `strategy.run`.
+    The mean is over the whole batch, however replicas share it. Under `tf.distribute`, what they
+    return adds up to it, so call it outside any traced function or loop that is inside
+    `strategy.run`. Under `DistributedDataParallel`, each process returns all of it in training.
 
     Args:
         label_smoothing: As in `cross_entropy`.

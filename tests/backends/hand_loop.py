@@ -13,7 +13,7 @@ only_torch = pytest.mark.skipif(BACKEND != "torch", reason="is about PyTorch")
 def gradients(loss_of, x, variables=(), *, compiled=True):
     """Returns the loss, its gradients for `x` and the trainable variables, and the other ones.
 
-    The variables are left as they were.
+    The variables are left as they were. PyTorch compiles only if `compiled` is "torch too".
     """
     trained = [v for v in variables if v.trainable]
     others = [v for v in variables if not v.trainable]
@@ -24,7 +24,7 @@ def gradients(loss_of, x, variables=(), *, compiled=True):
         import torch
 
         before, x = [v.numpy() for v in variables], x.detach().requires_grad_()
-        loss = loss_of(x)
+        loss = (torch.compile(loss_of) if compiled == "torch too" else loss_of)(x)
         found = torch.autograd.grad(loss, [x, *(v.value for v in trained)], materialize_grads=True)
         results = [ops.convert_to_numpy(each) for each in (loss, *found, *others)]
         for variable, value in zip(variables, before, strict=True):

@@ -24,15 +24,18 @@ def results(rows=slice(None)):
     x = ll.RecomputeStack([*map(ll.Residual, parts)])(x)
     x = ll.ReversibleStack([[ll.Residual(ll.FeedForward(4)) for _ in "fg"] for _ in range(2)])(x)
     head = ll.CrossEntropyHead(8, embedding=embedding, chunk_size=4)
-    model = keras.Model([tokens, labels], [layers.Dense(8)(x), head(x, labels=labels)])
-    model.compile(keras.optimizers.SGD(0.1), [ll.CrossEntropyLoss(), None])
+    model = keras.Model(
+        [tokens, labels], [*(layers.Dense(8)(x) for _ in "ab"), head(x, labels=labels)]
+    )
+    losses = [ll.CrossEntropyLoss(), ll.CrossEntropyLoss(reduction="sum"), None]
+    model.compile(keras.optimizers.SGD(0.1), losses, loss_weights=[1.0, 0.05, 1.0])
     rng = np.random.default_rng(0)
     for step in range(2):
         x, y = rng.integers(1, 8, (2, BATCH, 6))
         x[BATCH // 2 :, 1:] = 0  # One half of the batch is nearly all padding.
         if not step and keras.backend.backend() == "jax":  # Initializes the `WeightNorm`.
             model([x, y], training=True)
-        model.train_on_batch([x[rows], y[rows]], [y[rows], y[rows]])
+        model.train_on_batch([x[rows], y[rows]], [y[rows]] * 3)
     noise = ll.Dropout(0.5, seed=0)(np.ones(64, "float32"), training=True)
     return [keras.ops.convert_to_numpy(noise), *model.get_weights()]
 

@@ -105,7 +105,7 @@ def assert_as_plain(loss_of, x, variables=(), **options):
     assert_same(found, expected)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, "torch too"])
 def test_a_shared_layer_draws_and_updates_once_a_call(compiled):
     net = keras.Sequential([keras.Input((3,)), layers.BatchNormalization(), ll.Dropout(0.5)])
 

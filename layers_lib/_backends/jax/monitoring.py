@@ -17,7 +17,7 @@ class Capture:
 
     def __init__(self, model: Any) -> None:
         self.model, self.stock_function = model, model.train_function
-        self.is_chief = jax.process_index() == 0
+        self.logs_here = jax.process_index() == 0
         self._gradients: list[Any] = []
         # `jax.jit` would give the same method the same trace.
         with method_replaced(

@@ -20,7 +20,7 @@ class Capture:
 
     def __init__(self, model: Any) -> None:
         self.model, self.stock_function = model, model.train_function
-        self.is_chief = model.distribute_strategy.extended.should_save_summary
+        self.logs_here = model.distribute_strategy.extended.should_save_summary
         self._is_on = False
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._seen: dict[int, None] = {}

@@ -16,7 +16,7 @@ class Capture:
 
     def __init__(self, model: Any) -> None:
         self.model, self.stock_function = model, model.train_function
-        self.is_chief = replicas.rank() == 0
+        self.logs_here = True  # Every process must help to gather a sharded gradient.
         self._kept: dict[int, tuple[Any, Any]] = {}
         self._stock_apply = model.optimizer.apply
         self._apply = torch.compiler.disable(self._keep_and_apply)

@@ -12,6 +12,7 @@ import torch
 from torch import distributed
 
 from layers_lib._backends.private_keras.calls import in_symbolic_scope
+from layers_lib._backends.private_keras.scopes import in_compiled_loss
 
 
 def rank() -> int:
@@ -39,6 +40,13 @@ def part_of_mean(plain: Callable[..., Any], total: Any, weight: Any) -> Any:
 
 
 mean_to_add = part_of_mean
+
+
+def part_of_sum(total: Any) -> Any:
+    """In a loop of one's own, a sum is each process's, as PyTorch's losses are."""
+    if not (_is_shared(total) and total.requires_grad and in_compiled_loss()):
+        return total
+    return _added_up(total) + (total - total.detach()) * _count()
 
 
 def from_each_replica(own: Any) -> Any:
