@@ -15,7 +15,7 @@ import json
 import math
 import shutil
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ def define_flags() -> None:
     flags.DEFINE_integer("generate", 64, "The most tokens to add to --prompt.", 1)
     flags.DEFINE_float("temperature", 0.7, "0 takes the likeliest token each time.", 0, 1e6)
     flags.DEFINE_float("top_p", 0.9, "The share of the probability to draw from.", 1e-6, 1)
+    flags.DEFINE_integer("top_k", None, "Draws only from so many of the likeliest tokens.", 1)
     flags.DEFINE_string("text", None, "A text file to fine-tune on.")
     flags.DEFINE_string("separator", "\n\n", "What stands between the documents of --text.")
     flags.DEFINE_integer("length", 512, "Tokens in a row of packed documents.", 2)
@@ -101,6 +102,9 @@ NOTES |= {"_attn_implementation_autoset"}
 # Of generation_config.json. The flags stand for those of sampling and length.
 OF_GENERATION = {"_from_model_config", "eos_token_id", "max_length", "max_new_tokens"}
 OF_GENERATION |= {"do_sample", "temperature", "top_k", "top_p"}
+OFF_AT_ONE = {"repetition_penalty", "encoder_repetition_penalty", "length_penalty", "typical_p"}
+OFF_AT_ONE |= {"num_beams", "num_beam_groups", "num_return_sequences"}
+OF_A_SAMPLE = ["prompt", "generate", "temperature", "top_p", "top_k"]
 TIED = {"model.embed_tokens.weight", "lm_head.weight"}  # A tied checkpoint has either, or both.
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
 COMPANIONS = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
@@ -408,7 +412,9 @@ def end_tokens(folder: Path, config: Any) -> list[int]:
     return [] if ends is None else keras.tree.flatten(ends)
 
 
-def generator(model: LanguageModel, temperature: float, top_p: float) -> Any:
+def generator(
+    model: LanguageModel, temperature: float, top_p: float, top_k: int | None = None
+) -> Any:
     """Returns a function from a prompt's tokens, a count and a seed to the tokens that follow."""
 
     def extend(latest: Any, state: Any, text: Any, seed: Any, index: Any) -> Any:
@@ -417,7 +423,9 @@ def generator(model: LanguageModel, temperature: float, top_p: float) -> Any:
             token = ops.cast(ops.argmax(logits, -1), "int32")
         else:
             pair = ops.stack([seed, ops.cast(index, "int32")])
-            token = ll.sample_categorical(logits, temperature=temperature, top_p=top_p, seed=pair)
+            token = ll.sample_categorical(
+                logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=pair
+            )
         return token[:, None], state, ops.slice_update(text, [index], token)
 
     def begin(prompt: Any, text: Any, seed: Any) -> Any:
@@ -447,7 +455,8 @@ def generator(model: LanguageModel, temperature: float, top_p: float) -> Any:
 def encoded_prompt(folder: Path, tokenizer: Any, config: Any) -> list[int]:
     path = folder / "generation_config.json"
     for name, value in (read_json(path) if path.exists() else {}).items():
-        is_off = value == 1 if name.endswith(("_penalty", "num_beams")) else not value
+        off = 1 if name in OFF_AT_ONE else None if name.endswith("_id") else 0
+        is_off = value in (None, [], off)
         if not (is_off or name in OF_GENERATION or name in NOTES):
             raise ExampleError(f"{path} has {name}={value!r}, which is not implemented.")
     prompt: list[int] = tokenizer.encode(FLAGS.prompt).ids
@@ -467,7 +476,7 @@ def write_sample(
     """Prints the continuation as it comes. A token's text may depend on those around it."""
     context, text = prompt, ""
     waiting: list[int] = []
-    generate = generator(model, FLAGS.temperature, FLAGS.top_p)
+    generate = generator(model, FLAGS.temperature, FLAGS.top_p, FLAGS.top_k)
     tokens = itertools.takewhile(
         lambda t: t not in ends, generate(prompt, FLAGS.generate, FLAGS.seed)
     )
@@ -507,7 +516,7 @@ def batch(rows: Array) -> tuple[Any, Array, Array]:
     return tuple(rows), rows[2], (rows[2] != IGNORED).astype(np.float32)
 
 
-def fine_tune(folder: Path, stream: Array) -> None:
+def fine_tune(folder: Path, stream: Array, sample: Callable[[Any], None] | None) -> None:
     """Trains on rows that start anywhere in the first 95%, and scores up to 8 rows of the rest."""
     train, held_out = np.split(stream, [stream.shape[1] * 19 // 20], 1)
     length, held_out = min(FLAGS.length, train.shape[1]), held_out[:, : 8 * FLAGS.length]
@@ -525,6 +534,8 @@ def fine_tune(folder: Path, stream: Array) -> None:
 
     def finish(model: Any, history: Any, directory: Path) -> dict[str, Any]:
         save_model(model, folder, directory)
+        if sample:
+            sample(model)
         return {
             "perplexity_before": math.exp(history[0]["untrained_nats"]),
             "perplexity_after": math.exp(history[-1]["val_nats"]),
@@ -534,7 +545,7 @@ def fine_tune(folder: Path, stream: Array) -> None:
     experiment = harness.Experiment(
         "language_model",
         data=[stream],
-        flags=["model", "length"],
+        flags=["model", "length", *(OF_A_SAMPLE if sample else [])],
         compiled_model=compiled_model,
         draw_epoch=draw_epoch,
         validation=batch(np.concatenate([held_out, padding], 1).reshape(3, -1, length)),
@@ -544,6 +555,7 @@ def fine_tune(folder: Path, stream: Array) -> None:
         results=[
             "model.safetensors",
             "config.json",
+            *(["sample.txt"] if sample else []),
             *(n for n in COMPANIONS if (folder / n).exists()),
         ],
         scores_first=True,
@@ -570,15 +582,17 @@ def main() -> None:
     folder = fetched(FLAGS.model, ["model*.safetensors", "model.safetensors.index.json"])
     with stored_tensors(folder):  # A missing file is named before the output directory is claimed.
         pass
+
+    def sample(model: LanguageModel) -> None:
+        write_sample(model, tokenizer, prompt or [], ends, output / "sample.txt")
+
     if stream is not None:
-        fine_tune(folder, stream)
-        if prompt:
-            write_sample(load_model(output), tokenizer, prompt, ends, output / "sample.txt")
-    elif prompt:
-        names = "model", "prompt", "generate", "temperature", "top_p", "seed"
-        model, settings = load_model(folder), {f"--{name}": FLAGS[name].value for name in names}
+        fine_tune(folder, stream, sample if prompt else None)
+    else:
+        settings = {f"--{name}": FLAGS[name].value for name in ("model", "seed", *OF_A_SAMPLE)}
+        model = load_model(folder)
         with harness.claimed(output, {"example": "language_model"} | settings, ["sample.txt"]):
-            write_sample(model, tokenizer, prompt, ends, output / "sample.txt")
+            sample(model)
 
 
 def run() -> None:

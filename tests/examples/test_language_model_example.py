@@ -162,6 +162,24 @@ def test_an_empty_text_is_named(text, cause, stored, tmp_path, error_of):
     assert not (tmp_path / "out").exists()
 
 
+def test_tuning_never_overwrites_a_sample(stored, tmp_path, error_of):
+    (tmp_path / "sample.txt").write_text(TEXT)
+    flags = f"--model={stored}", f"--text={tmp_path / 'sample.txt'}", f"--output_dir={tmp_path}"
+    assert "sample.txt would be overwritten" in error_of(*flags, "--prompt=The", "--length=16")
+    assert (tmp_path / "sample.txt").read_text() == TEXT
+
+
+def test_drawing_from_the_top_one_is_greedy(stored, tmp_path):
+    folder = shutil.copytree(stored, tmp_path / "model")
+    neutral = {"diversity_penalty": 0.0, "typical_p": 1.0, "num_return_sequences": 1}
+    (folder / "generation_config.json").write_text(json.dumps(neutral))
+    flags = f"--model={folder}", "--prompt=The", "--generate=6"
+    for name, flag in (("greedy", "--temperature=0"), ("top", "--top_k=1")):
+        assert run(language_model, *flags, flag, f"--output_dir={tmp_path / name}") == 0
+    greedy, top = ((tmp_path / name / "sample.txt").read_bytes() for name in ("greedy", "top"))
+    assert greedy == top
+
+
 def test_a_tied_checkpoint_may_hold_only_the_head(stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "model")
     with_config(tie_word_embeddings=True)(folder)
