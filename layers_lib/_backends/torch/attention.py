@@ -13,9 +13,8 @@ from layers_lib._backends.torch.gradients import can_be_custom
 def averaged(plain: Callable[..., Any], rule: Any, tensors: Any, constants: Any) -> Any:
     query, key, value, *bias = tensors
     queries, keys = query.shape[1], key.shape[1]
-    is_bare = not (bias or constants or rule.soft_cap) and (rule.window or keys) >= max(
-        queries, keys
-    )
+    has_window = rule.window is not None and rule.window < max(queries, keys)
+    is_bare = not (bias or constants or rule.soft_cap or has_window)
     lines_up = not rule.causal or queries in (1, keys)  # The op lines up the first of each.
     fits = query.shape[-1] == value.shape[-1] and query.numel() and keys and not query.is_meta
     if not (is_bare and lines_up and fits and can_be_custom(tensors)):
