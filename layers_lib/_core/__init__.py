@@ -3,6 +3,6 @@
 - Of values: `arguments`, `options`, `dtypes`, `shapes`, `tensors`, `masks`, `ragged` and `layout`.
 - Of computing: `windows`, `moments`, `seeds`, `noise`, `replicas` and `symbolic`.
 - Of layers: the bases `affine`, `pair` and `kernel_wrapper`; `decoding`; and, for inner layers,
-  `templates`, `kernels` and `wrapping`.
+  `templates`, `keywords`, `kernels` and `wrapping`.
 - Of a block that runs twice: `bindings`, `replay` and `structures`.
 """

@@ -66,6 +66,6 @@ def rescaled(x: Any, rate: float) -> Any:
     return ops.cast(ops.cast(x, wide_dtype(x.dtype)) * (1 / (1 - rate)), x.dtype)
 
 
-def zeroed(x: Any, dropped: Any) -> Any:
+def without(x: Any, dropped: Any) -> Any:
     """Returns `x` with zeros where `dropped`, even in place of infinities."""
     return ops.where(dropped, ops.zeros((), x.dtype), x)

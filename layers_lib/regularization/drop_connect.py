@@ -92,7 +92,7 @@ class DropConnect(KernelWrapper):
         if not training or self.rate == 0 or (self.kernels and kernel.name not in self.kernels):
             return value
         dropped = noise.coins(value.shape, self.rate, self.seed_generator)
-        return noise.rescaled(noise.zeroed(value, dropped), self.rate)
+        return noise.rescaled(noise.without(value, dropped), self.rate)
 
     def get_config(self) -> dict[str, Any]:
         own = {"rate": self.rate, "kernels": self.kernels, "seed": self.seed}

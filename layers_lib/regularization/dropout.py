@@ -94,7 +94,7 @@ class Dropout(keras.layers.Layer):
             return inputs
         x, _, restore = ragged.as_dense(inputs, axes=self.shared_axes)
         shape = noise.shared_shape(x, self.shared_axes)
-        outputs = noise.zeroed(x, noise.coins(shape, self.rate, self.seed_generator))
+        outputs = noise.without(x, noise.coins(shape, self.rate, self.seed_generator))
         return restore(noise.rescaled(outputs, self.rate) if self.rescale else outputs)
 
     def compute_output_shape(self, input_shape: Any) -> Any:

@@ -120,8 +120,8 @@ class ScheduledMix(PairMerge):
             noise.shared_shape(first, self.shared_axes), share, self.seed_generator
         )
         # The reshape fails if `is_new` has broadcast a smaller input.
-        picked = ops.reshape(noise.zeroed(second, ~is_new), ops.shape(second))
-        return [noise.zeroed(first, is_new), picked]
+        picked = ops.reshape(noise.without(second, ~is_new), ops.shape(second))
+        return [noise.without(first, is_new), picked]
 
     def _next_share(self) -> Any:
         done = ops.copy(self.iterations)  # On PyTorch, the assignment would change it.

@@ -91,9 +91,9 @@ class TargetedDropout(KernelWrapper):
         if self.rate == 0 or not (training or self.prune):
             return value
         if not training:
-            return noise.zeroed(value, self._smallest(kernel, value, self.rate))
+            return noise.without(value, self._smallest(kernel, value, self.rate))
         dropped = noise.coins(value.shape, self.rate, self.seed_generator)
-        noisy = noise.rescaled(noise.zeroed(value, dropped), self.rate)
+        noisy = noise.rescaled(noise.without(value, dropped), self.rate)
         return ops.where(self._smallest(kernel, value, 1.0), noisy, value)
 
     def _smallest(self, kernel: Kernel, value: Any, part: float) -> Any:
