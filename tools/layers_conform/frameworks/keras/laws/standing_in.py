@@ -127,6 +127,8 @@ def _same_files(trial: Trial, wrap: Callable[[Any], Any]) -> None:
 def _stays_shared(trial: Trial, wrap: Callable[..., Any]) -> None:
     block, inputs = keras.layers.Dense(_SHAPE[-1]), keras.Input(batch_shape=_SHAPE)
     model = keras.Model(inputs, wrap(block, name="second")(wrap(block, name="first")(inputs)))
+    names = [layer.name for layer in model.layers[1:]]
+    trial.require(names == ["first", "second"], f"A model of two wrappers has the layers {names}.")
     kind = trial.target.implementation
     with tempfile.TemporaryDirectory() as folder:
         model.save(path := Path(folder, "model.keras"))
