@@ -3,8 +3,10 @@
 from typing import Any
 
 import keras_hub
+from keras import ops
 from keras_hub.src.models.llama.llama_layernorm import LlamaLayerNorm
 from keras_hub.src.models.mixtral.mixtral_decoder import MixtralSparseMoeBlock
+from keras_hub.src.models.siglip.siglip_loss import SigLIPLoss
 
 from layers_conform import Adapter
 
@@ -23,3 +25,12 @@ class Experts(MixtralSparseMoeBlock):
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         return super().call(inputs, training=training)[0]
+
+
+def pairwise_loss(logits: Any, matches: Any) -> Any:
+    loss = SigLIPLoss(reduction=None, dtype=logits.dtype)
+    return loss(ops.where(matches, 1.0, -1.0), logits)
+
+
+def plain_pairwise_loss(logits: Any, matches: Any) -> Any:
+    return ops.sum(ops.softplus(ops.where(matches, -logits, logits)), -1)
