@@ -15,7 +15,7 @@ OFFLINE := unshare --map-root-user --net
 OLDEST := $(shell sed -nE 's/ *"(tensorflow|keras|griffe|hypothesis)>=([0-9.]+),.*/\1==\2/p' pyproject.toml)
 
 .PHONY: conform test test-backends frameworks evidence findings lint docs record bench bench-backends
-.PHONY: mutate test-install test-oldest test-ray check-tpu check-gpu
+.PHONY: figures mutate test-install test-oldest test-ray check-tpu check-gpu
 
 # Checks the library against its specs. Try FLAGS=--profile=full.
 conform: $(VENV)
@@ -51,6 +51,7 @@ lint: $(VENV)
 	$(BIN)/mypy
 	PYTHONPATH=specs:tools $(BIN)/lint-imports
 	$(BIN)/layers-conform sync --check
+	PYTHONPATH=tools $(BIN)/python -m benchmarks.figures --check
 
 docs: $(VENV)
 	rm -rf build/site
@@ -68,6 +69,10 @@ bench-backends: $(FRAMEWORKS)
 	for backend in $(BACKENDS); do \
 		KERAS_BACKEND=$$backend PYTHONPATH=tools $(BIN)/python -m benchmarks.backends $(FLAGS) || exit 1; \
 	done
+
+# Runs every benchmark into docs/figures.json, and rewrites the docs' tables and plots from it.
+figures: $(FRAMEWORKS) $(HUB)
+	PYTHONPATH=tools $(BIN)/python -m benchmarks.figures $(FLAGS)
 
 mutate: $(VENV)
 	PYTHONPATH=tools $(BIN)/python -m mutation $(FLAGS)

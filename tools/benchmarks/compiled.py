@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 from absl import app, flags
 
-from benchmarks import group_norm, layer_norm, logistic_loss, timing
+from benchmarks import group_norm, layer_norm, logistic_loss, records, timing
 from benchmarks.memory import workloads
 from benchmarks.memory.workloads import MIB
 from layers_conform.errors import CannotRun
@@ -22,7 +22,7 @@ _MEMORY: dict[str, tuple[Callable[[], workloads.Workload], list[str]]] = {
         ["Plain", "Recompute", "RecomputeStack"],
     ),
     "Cross entropy": (
-        functools.partial(workloads.cross_entropy, 0.0),
+        workloads.cross_entropy,
         ["Keras", "chunked_cross_entropy"],
     ),
 }
@@ -46,37 +46,35 @@ def traffic(chip: Compiler, case: timing.Case, dtype: str) -> list[int]:
     return [cost(chip, *step).bytes_accessed for step in steps]
 
 
-def _traffic_rows(chip: Compiler) -> Iterator[Sequence[Any]]:
-    yield "Work", "Policy", "Peer's MiB accessed", "Ours", "Ours over the peer's"
+def _traffic_rows(chip: Compiler) -> Iterator[records.Row]:
     for title, module in _TRAFFIC.items():
         for policy in map(keras.DTypePolicy, ("float32", "mixed_bfloat16")):
             keras.config.set_dtype_policy(policy)
             for case in (case for case in module.cases() if not case.unknown_axes):
                 peer, ours = traffic(chip, case, policy.compute_dtype)
-                figures = f"{peer / MIB:.0f}", f"{ours / MIB:.0f}", f"{ours / peer:.2f}"
-                yield f"{title}, {case.name}", policy.name, *figures
+                figures = {"peer's MiB accessed": peer / MIB, "ours": ours / MIB}
+                yield {"work": f"{title}, {case.name}", "policy": policy.name, **figures}
     keras.config.set_dtype_policy("float32")
 
 
-def _memory_rows(chip: Compiler) -> Iterator[Sequence[Any]]:
-    yield "Work", "Variant", "Device MiB", "Less"
+def _memory_rows(chip: Compiler) -> Iterator[records.Row]:
     for title, (make, names) in _MEMORY.items():
         workload, plain = make(), None
         for name in names:
             found = cost(chip, workload.training_step(name), workload.inputs).memory_bytes
             plain = plain or found
-            yield title, name, f"{found / MIB:,.0f}", f"{plain / found:.1f}x"
+            yield {"work": title, "variant": name, "device MiB": found / MIB, "less": plain / found}
 
 
-def main() -> None:
+def _rows() -> Iterator[records.Row]:
     try:
         chip = compiler(CHIP.value)
     except CannotRun as reason:
         raise app.UsageError(str(reason)) from None
     for name, rows in zip(_REPORTS, (_traffic_rows, _memory_rows), strict=True):
         if name in REPORTS.value:
-            timing.print_table(rows(chip))
+            yield from rows(chip)
 
 
 if __name__ == "__main__":
-    timing.run(main)
+    timing.run(_rows)

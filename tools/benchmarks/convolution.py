@@ -71,9 +71,5 @@ def cases() -> Iterator[timing.Case]:
     )
 
 
-def main() -> None:
-    timing.compare(cases(), peer="Keras")
-
-
 if __name__ == "__main__":
-    timing.run(main)
+    timing.run(lambda: timing.compare(cases()))

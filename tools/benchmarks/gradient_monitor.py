@@ -3,7 +3,7 @@
 import functools
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -11,7 +11,7 @@ import numpy as np
 from absl import flags
 
 import layers_lib as ll
-from benchmarks import timing
+from benchmarks import records, timing
 from layers_lib.examples import shake_shake
 
 _BATCH = 128
@@ -55,24 +55,24 @@ def _step_seconds(model: Any, steps: int, log_dir: str, *, jit_compile: bool) ->
     return np.diff(np.reshape(monitor.starts, (epochs, steps + 1)))[1:]
 
 
-def _rows(log_dir: str) -> Iterator[Sequence[str]]:
-    yield "Model", "Mode", "Plain step", "Monitored", "Logged", f"Epoch of {_USUAL_EPOCH} steps"
+def _rows() -> Iterator[records.Row]:
     for name, (make, steps) in _MODELS.items():
         for mode, jit_compile in timing.MODES.items():
-            seconds = _step_seconds(make(), steps, log_dir, jit_compile=jit_compile)
+            with tempfile.TemporaryDirectory() as log_dir:
+                seconds = _step_seconds(make(), steps, log_dir, jit_compile=jit_compile)
             plain = seconds[:, 1::2]
             ratios = seconds[:, ::2] / plain
             logged, monitored = np.median(ratios[:, 0]), np.median(ratios[:, 1:])
-            epoch = monitored + (logged - monitored) / _USUAL_EPOCH
-            costs = f"{monitored - 1:+.1%}", f"{logged:.1f}x", f"{epoch - 1:+.1%}"
-            yield name, mode, f"{np.median(plain) * 1e3:.1f} ms", *costs
-
-
-def main() -> None:
-    with tempfile.TemporaryDirectory() as log_dir:
-        timing.print_table(_rows(log_dir))
+            yield {
+                "model": name,
+                "mode": mode,
+                "plain step, ms": 1e3 * np.median(plain),
+                "monitored": monitored,
+                "logged": logged,
+                "epoch": monitored + (logged - monitored) / _USUAL_EPOCH,
+            }
 
 
 if __name__ == "__main__":
     flags.FLAGS.set_default("rounds", 6)
-    timing.run(main)
+    timing.run(_rows)

@@ -6,16 +6,15 @@ The sides take turns in one process. For memory, each has a process of its own.
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 from absl import app, flags
 from keras import ops
 
 import layers_lib as ll
-from benchmarks import resident
+from benchmarks import records, resident
 from benchmarks.backends.steps import training_step
 from layers_lib.examples import language_model
 
@@ -44,7 +43,8 @@ def our_training() -> Step:
     def nats(unused: Any, tokens: Any, labels: Any) -> Any:
         return model((tokens, None, labels), training=True)
 
-    return training_step(nats, [0.0, _TOKENS[:, :-1], _TOKENS[:, 1:]], model.variables, mean=True)
+    inputs = [0.0, _TOKENS[:, :-1], _TOKENS[:, 1:]]
+    return training_step(nats, inputs, model.variables, mean=True).run
 
 
 def checkpointed_transformers() -> Step:
@@ -145,17 +145,18 @@ def _mib(make: Callable[[], Step]) -> float:
     return resident.peak_mib(step, readings=1)
 
 
-def main(_: list[str]) -> None:
+def _rows() -> Iterator[records.Row]:
     for work in _WORKS.value:
         with resident.new_process(for_memory=False) as timing:
             times = timing(_seconds, work)
         for make, seconds in zip(WORKS[work], times, strict=True):
-            found = f"{_GENERATED / seconds:.1f} tokens a second"
-            if work.endswith("training"):
+            mib, rate = None, _GENERATED / seconds if work.endswith("decoding") else None
+            if rate is None:
                 with resident.new_process(for_memory=True) as reading:
-                    found = f"{seconds:.1f} s, {reading(_mib, make):.0f} MiB"
-            print(f"{keras.backend.backend()}, {make.__name__}: {found}", flush=True)
+                    mib = reading(_mib, make)
+            figures = {"seconds": seconds, "MiB": mib, "tokens a second": rate}
+            yield {"work": work, "variant": make.__name__, **figures}
 
 
 if __name__ == "__main__":
-    app.run(main)
+    app.run(lambda _: records.report(_rows()))

@@ -32,9 +32,5 @@ def cases() -> Iterator[timing.Case]:
         yield from (known, known.with_sizes_unknown())
 
 
-def main() -> None:
-    timing.compare(cases(), peer="Keras")
-
-
 if __name__ == "__main__":
-    timing.run(main)
+    timing.run(lambda: timing.compare(cases()))

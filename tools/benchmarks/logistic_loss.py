@@ -68,9 +68,5 @@ def cases() -> Iterator[timing.Case]:
     yield case(SHAPE, "t2t").with_sizes_unknown()
 
 
-def main() -> None:
-    timing.compare(cases(), peer="Usual formula")
-
-
 if __name__ == "__main__":
-    timing.run(main)
+    timing.run(lambda: timing.compare(cases()))

@@ -1,4 +1,4 @@
-"""Times a forward plus backward pass against a peer's, and prints a Markdown table."""
+"""Times a forward plus backward pass against a peer's, on TensorFlow."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from absl import app, flags
 
-from benchmarks import resident
+from benchmarks import records, resident
 from layers_conform.errors import UsageError
 from layers_conform.frameworks.tensorflow.environment import existing_device
 
@@ -120,25 +120,13 @@ def check_agreement(case: Case, ours: Sequence[Any], peer: Sequence[Any]) -> Non
             )
 
 
-def print_table(rows: Iterable[Sequence[Any]]) -> None:
-    """Prints a heading and rows as Markdown, each as soon as it is known."""
-    for index, cells in enumerate(rows):
-        line = f"| {' | '.join(map(str, cells))} |"
-        print(line if index else f"\n{line}\n|{'---|' * len(cells)}", flush=True)
-
-
-def compare(cases: Iterable[Case], *, peer: str, rounds: int | None = None) -> None:
-    """Prints a row for each case and mode. `peer` is the heading of the peer's column."""
-    print_table(_compared(cases, peer, rounds or ROUNDS.value))
-
-
-def _compared(cases: Iterable[Case], peer: str, rounds: int) -> Iterator[Sequence[str]]:
-    yield "Case", "Mode", peer, "layers_lib", "Speed-up"
+def compare(cases: Iterable[Case]) -> Iterator[records.Row]:
+    """Yields a row for each case and mode."""
     for case in cases:
         for mode, jit_compile in MODES.items():
-            ours, theirs = median_seconds(agreeing_steps(case, jit_compile), rounds)
-            times = f"{theirs * 1e3:.1f} ms", f"{ours * 1e3:.1f} ms", f"{theirs / ours:.2f}x"
-            yield case.name, mode, *times
+            ours, theirs = median_seconds(agreeing_steps(case, jit_compile), ROUNDS.value)
+            times = {"peer, ms": 1e3 * theirs, "ours, ms": 1e3 * ours, "speed": theirs / ours}
+            yield {"case": case.name, "mode": mode, **times}
 
 
 def agreeing_steps(case: Case, jit_compile: bool) -> list[Callable[[], list[Any]]]:
@@ -161,15 +149,15 @@ def on_device() -> contextlib.AbstractContextManager[Any]:
         raise app.UsageError(str(error)) from None
 
 
-def run(main: Callable[[], None]) -> None:
-    """Parses the flags, and calls a benchmark's `main` on the device."""
+def run(rows: Callable[[], Iterable[records.Row]]) -> None:
+    """Parses the flags, and reports a benchmark's rows, measured on the device."""
 
     def placed(argv: Sequence[str]) -> None:
         if len(argv) > 1:
             raise app.UsageError(f"Unexpected arguments: {' '.join(argv[1:])}")
         keras.utils.set_random_seed(0)
         with on_device():
-            main()
+            records.report(rows())
 
     app.run(placed)
 

@@ -1,17 +1,17 @@
 """Prints the time and the peak memory of a training step, and their ratios to the first peer's."""
 
+from collections.abc import Iterator
+
 from absl import app, flags
 
-from benchmarks import resident
+from benchmarks import records, resident
 from benchmarks.backends.measuring import peaks, seconds
 from benchmarks.backends.works import WORKS
 
 _WORKS = flags.DEFINE_multi_enum("work", list(WORKS), list(WORKS), "What to measure.")
 
 
-def main(_: list[str]) -> None:
-    print("| Work | Variant | ms | Speed | MiB | Less memory | Compiling, s |")
-    print("|---|---|--:|--:|--:|--:|--:|")
+def _rows() -> Iterator[records.Row]:
     with (
         resident.new_process(for_memory=False) as timing,
         resident.new_process(for_memory=True) as reading,
@@ -20,10 +20,16 @@ def main(_: list[str]) -> None:
             times, sizes = timing(seconds, work), reading(peaks, work)
             peer = next(iter(times))
             for name, (median, compiling) in times.items():
-                speed = f"{1000 * median:.1f} | {times[peer][0] / median:.2f}"
-                memory = f"{sizes[name]:.0f} | {sizes[peer] / sizes[name]:.1f}"
-                print(f"| {work} | {name} | {speed} | {memory} | {compiling:.1f} |", flush=True)
+                yield {
+                    "work": work,
+                    "variant": name,
+                    "ms": median and 1000 * median,
+                    "speed": median and times[peer][0] / median,
+                    "MiB": sizes[name],
+                    "less memory": sizes[peer] / sizes[name],
+                    "compiling, s": compiling,
+                }
 
 
 if __name__ == "__main__":
-    app.run(main)
+    app.run(lambda _: records.report(_rows()))

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks import resident
-from benchmarks.backends.steps import training_step
-from benchmarks.backends.works import WORKS
+from benchmarks.backends.steps import Step, training_step
+from benchmarks.backends.works import NOT_TIMED, WORKS
 
 _LEAST_ROUNDS, _LEAST_SECONDS = 3, 3.0
-_LONG_SECONDS = 10.0  # A step that takes so long is measured once.
+_LONG_SECONDS = 2.0  # The memory of a step that takes so long is read once.
 
 
-def _steps(name: str) -> dict[str, Callable[[], Any]]:
+def _steps(name: str) -> dict[str, Step]:
     work = WORKS[name]()
     return {
         variant: training_step(call, work.inputs, work.variables, mean=work.mean, shape=work.shape)
@@ -27,26 +27,28 @@ def _timed(step: Callable[[], Any]) -> float:
     return time.perf_counter() - before
 
 
-def seconds(name: str) -> dict[str, tuple[float, float]]:
-    """Returns each variant's median, and how much longer its first step took, with compiling.
+def seconds(name: str) -> dict[str, tuple[float | None, float | None]]:
+    """Returns each variant's median, and the time to trace and compile it.
 
     They take turns, so a slow spell reaches them all.
     """
     steps = _steps(name)
-    firsts = {variant: _timed(step) for variant, step in steps.items()}
-    rounds = [[*map(_timed, steps.values())]]
-    while max(rounds[0]) < _LONG_SECONDS and (
-        len(rounds) < _LEAST_ROUNDS or sum(map(sum, rounds)) < _LEAST_SECONDS
-    ):
-        rounds.append([*map(_timed, steps.values())])
-    medians = zip(steps, map(statistics.median, zip(*rounds, strict=True)), strict=True)
-    return {variant: (median, firsts[variant] - median) for variant, median in medians}
+    compiling = [_timed(step.compile) if step.compile else None for step in steps.values()]
+    if name in NOT_TIMED:
+        return {variant: (None, each) for variant, each in zip(steps, compiling, strict=True)}
+    for step in steps.values():
+        step.run()
+    rounds: list[list[float]] = []
+    while len(rounds) < _LEAST_ROUNDS or sum(map(sum, rounds)) < _LEAST_SECONDS:
+        rounds.append([_timed(step.run) for step in steps.values()])
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    return dict(zip(steps, zip(medians, compiling, strict=True), strict=True))
 
 
 def peaks(name: str) -> dict[str, float]:
     """Returns each variant's rise in memory during a step, in MiB, its gradients included."""
-    steps = _steps(name)
+    steps = {variant: step.run for variant, step in _steps(name).items()}
     readings = {
-        variant: 3 if _timed(step) < _LONG_SECONDS / 5 else 1 for variant, step in steps.items()
+        variant: 3 if _timed(step) < _LONG_SECONDS else 1 for variant, step in steps.items()
     }
     return {variant: resident.peak_mib(step, readings[variant]) for variant, step in steps.items()}

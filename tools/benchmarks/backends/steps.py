@@ -3,6 +3,7 @@
 With `XLA=1` in the environment, TensorFlow compiles it too.
 """
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,15 @@ import keras
 
 BACKEND = keras.backend.backend()
 IS_JAX = BACKEND == "jax"
+WITH_XLA = os.environ.get("XLA") == "1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """`compile` traces it and runs the compiler, where there is one."""
+
+    run: Callable[[], Any]
+    compile: Callable[[], Any] | None = None
 
 
 def training_step(
@@ -20,7 +30,7 @@ def training_step(
     *,
     mean: bool,
     shape: Any = None,
-) -> Callable[[], Any]:
+) -> Step:
     """Returns what gives the outputs and the gradients, for the weights and the first input.
 
     They are those of the outputs' mean or else, as inside a model, of their product with a tensor
@@ -34,19 +44,26 @@ def training_step(
     if BACKEND == "tensorflow":
         import tensorflow as tf
 
-        @tf.function(jit_compile=os.environ.get("XLA") == "1", autograph=False)
+        @tf.function(jit_compile=WITH_XLA, autograph=False)
         def traced(x: Any, rest: Any, incoming: Any) -> Any:
             with tf.GradientTape() as tape:
                 tape.watch(x)
                 outputs = reduced(x, *rest)
             return outputs, tape.gradient(outputs, [x, *(v.value for v in trained)], incoming)
 
-        return lambda: traced(x, rest, incoming)
+        def compile_it() -> Any:
+            if WITH_XLA:
+                return traced.experimental_get_compiler_ir(x, rest, incoming)("optimized_hlo")
+            return traced.get_concrete_function(x, rest, incoming)
+
+        return Step(lambda: traced(x, rest, incoming), compile_it)
     if BACKEND == "torch":
         import torch
 
         sources = [x.requires_grad_(), *(v.value for v in trained)]
-        return lambda: torch.autograd.grad(reduced(x, *rest), sources, incoming, allow_unused=True)
+        return Step(
+            lambda: torch.autograd.grad(reduced(x, *rest), sources, incoming, allow_unused=True)
+        )
     import jax
 
     @jax.jit
@@ -61,7 +78,8 @@ def training_step(
         return outputs, pull(incoming)
 
     values = [[v.value for v in group] for group in (trained, others)]
-    return lambda: jax.block_until_ready(step(x, *values, rest, incoming))
+    given = x, *values, rest, incoming
+    return Step(lambda: jax.block_until_ready(step(*given)), lambda: step.lower(*given).compile())
 
 
 def own_checkpoint(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -33,7 +33,7 @@ def _norms(shape: Sequence[int], stock: Any, ours: Any, native: Callable[..., An
     for layer in (stock, ours):
         layer.build(shape)
     name = "Flax" if IS_JAX else "torch.nn"
-    variants = {name: lambda x: native(x, ours.gamma.value, ours.beta.value), "Keras": stock}
+    variants = {name: lambda x: native(x, *(w.value for w in ours.weights)), "Keras": stock}
     variants = {"Keras": stock} if BACKEND == "tensorflow" else variants
     return Work(variants | {"ours": ours}, [_normal(*shape)], [*stock.weights, *ours.weights])
 
@@ -42,7 +42,8 @@ def _flax(kind: str, **options: Any) -> Callable[..., Any]:
     from flax import linen
 
     module = getattr(linen, kind)(**options)
-    return lambda x, gamma, beta: module.apply({"params": {"scale": gamma, "bias": beta}}, x)
+    names = "scale", "bias"
+    return lambda x, *weights: module.apply({"params": dict(zip(names, weights, strict=False))}, x)
 
 
 def layer_norm() -> Work:
@@ -55,6 +56,18 @@ def layer_norm() -> Work:
 
     native = _flax("LayerNorm") if IS_JAX else in_torch
     return _norms((8192, 512), layers.LayerNormalization(), ll.LayerNorm(), native)
+
+
+def rms_norm() -> Work:
+    """8,192 rows of 512."""
+
+    def in_torch(x: Any, gamma: Any) -> Any:
+        from torch.nn import functional
+
+        return functional.rms_norm(x, [512], gamma)
+
+    native = _flax("RMSNorm") if IS_JAX else in_torch
+    return _norms((8192, 512), layers.RMSNormalization(), ll.RMSNorm(), native)
 
 
 def group_norm() -> Work:
@@ -100,7 +113,7 @@ def logistic_loss() -> Work:
     )
 
 
-class _Branch(keras.Layer):
+class Branch(keras.Layer):
     """Layer norm, a GELU layer four times as wide, and a projection."""
 
     def __init__(self, width: int, *, residual: bool) -> None:
@@ -120,7 +133,7 @@ def _in_turn(blocks: Sequence[Any]) -> Callable[[Any], Any]:
 
 def blocks() -> Work:
     """32 residual blocks on 4,096 rows of 64. They have no noise, so that every peer is right."""
-    made = [_Branch(64, residual=True) for _ in range(32)]
+    made = [Branch(64, residual=True) for _ in range(32)]
     stack = ll.RecomputeStack(made)
     stack.build((None, 64))
     variants: dict[str, Callable[..., Any]] = {
@@ -134,7 +147,7 @@ def blocks() -> Work:
 
 def reversible() -> Work:
     """32 pairs of branches, each on half of 4,096 rows of 64."""
-    pairs = [[_Branch(32, residual=False) for _ in "fg"] for _ in range(32)]
+    pairs = [[Branch(32, residual=False) for _ in "fg"] for _ in range(32)]
     stack = ll.ReversibleStack(pairs)
     stack.build((None, 64))
 
@@ -210,11 +223,15 @@ def experts() -> Work:
 
 WORKS: dict[str, Callable[[], Work]] = {
     work.__name__: work
-    for work in (layer_norm, group_norm, logistic_loss, blocks, reversible, chunked_loss, experts)
+    for works in ((layer_norm, rms_norm, group_norm), (blocks, reversible, experts))
+    for work in works
 }
 WORKS |= {
+    "logistic_loss": logistic_loss,
+    "chunked_loss": chunked_loss,
     "attention": attention,
     "long_attention": functools.partial(attention, 40_960),
     "window": functools.partial(attention, 4096, 512),
     "long_window": functools.partial(attention, 40_960, 512),
 }
+NOT_TIMED = {"long_attention"}  # Its time is quadratic: a minute a step.

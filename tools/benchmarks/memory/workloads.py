@@ -119,20 +119,17 @@ def reversible(depth: int, *, tokens: int = TOKENS, rate: float = 0.1) -> Worklo
     return Workload(variants, [_normal(tokens, WIDTH)], stack.variables)
 
 
-def cross_entropy(smoothing: float) -> Workload:
+def cross_entropy() -> Workload:
     """8,192 tokens over 32,768 words, at depth 256."""
     hidden = keras.Variable(_normal(8192, 256))
     table = keras.Variable(_normal(32768, 256) / 16)
 
     def stock(labels: Any) -> Any:
         logits = tf.matmul(hidden, table, transpose_b=True)
-        if not smoothing:
-            return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
-        targets = tf.one_hot(labels, table.shape[0])
-        return keras.losses.categorical_crossentropy(targets, logits, True, smoothing)
+        return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
 
     def chunked(labels: Any) -> Any:
-        return ll.chunked_cross_entropy(labels, hidden, table, label_smoothing=smoothing)
+        return ll.chunked_cross_entropy(labels, hidden, table)
 
     labels = tf.random.stateless_uniform([8192], [0, 0], 0, 32768, tf.int32)
     return Workload({"Keras": stock, "chunked_cross_entropy": chunked}, [labels], [hidden, table])
