@@ -96,7 +96,7 @@ class DiscretizedMixLogisticLoss(keras.losses.Loss):
     rounded to the dtype policy, and whatever masked positions hold is ignored. Keras's `name`
     and `dtype` arguments are accepted too.
 
-    The mean is over the whole batch, however replicas share it. Under `tf.distribute`, what they
+    The mean is over the whole batch, however replicas share it. Under a `Strategy`, what they
     return adds up to it, so call it outside any traced function or loop that is inside
     `strategy.run`. Under `DistributedDataParallel`, each process returns all of it in training.
 

@@ -155,7 +155,7 @@ class CrossEntropyLoss(Loss):
     hold is ignored. Unlike Keras's losses it always takes logits, and never rounds labels to the
     dtype policy. Keras's `name` and `dtype` arguments are accepted too.
 
-    The mean is over the whole batch, however replicas share it. Under `tf.distribute`, what they
+    The mean is over the whole batch, however replicas share it. Under a `Strategy`, what they
     return adds up to it, so call it outside any traced function or loop that is inside
     `strategy.run`. Under `DistributedDataParallel`, each process returns all of it in training.
 
