@@ -124,7 +124,6 @@ def test_ones_own_code_gets_the_full_profile(monkeypatch, capsys, arguments, pro
 
     monkeypatch.setattr(commands, "Workers", stop)
     monkeypatch.setattr(sys, "path", [*sys.path])
-    cli.FLAGS.unparse_flags()
     cli.main(["layers-conform", *arguments])
     assert capsys.readouterr().err == f"layers-conform: {profile}\n"
 

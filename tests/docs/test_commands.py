@@ -65,7 +65,6 @@ def test_command(line, tmp_path, monkeypatch, require):
             monkeypatch.setattr(commands, "Workers", plan)
             with pytest.raises(Began):
                 cli.main(words)
-            cli.FLAGS.unparse_flags()
         case ["python", "-m", module, *flags]:
             example = importlib.import_module(module)
             for data in ("/usr/share/datasets/fashion-mnist", "/usr/share/asterisk"):

@@ -60,6 +60,7 @@ flags.DEFINE_bool("help", False, "Show this help.", FLAGS, short_name="h")
 
 def main(argv: list[str]) -> int:
     """Runs the command and returns its exit code."""
+    FLAGS.unparse_flags()  # Or a second call in one process would inherit the first one's.
     try:
         words = FLAGS(argv)[1:]
     except flags.Error as error:
