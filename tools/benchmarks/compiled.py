@@ -53,6 +53,7 @@ def _traffic_rows(chip: Compiler) -> Iterator[records.Row]:
             for case in (case for case in module.cases() if not case.unknown_axes):
                 peer, ours = traffic(chip, case, policy.compute_dtype)
                 figures = {"peer's MiB accessed": peer / MIB, "ours": ours / MIB}
+                figures["ours over the peer's"] = ours / peer
                 yield {"work": f"{title}, {case.name}", "policy": policy.name, **figures}
     keras.config.set_dtype_policy("float32")
 

@@ -150,8 +150,10 @@ def _rows() -> Iterator[records.Row]:
         with resident.new_process(for_memory=False) as timing:
             times = timing(_seconds, work)
         for make, seconds in zip(WORKS[work], times, strict=True):
-            mib, rate = None, _GENERATED / seconds if work.endswith("decoding") else None
-            if rate is None:
+            mib = rate = None
+            if work.endswith("decoding"):
+                rate = _GENERATED / seconds
+            else:
                 with resident.new_process(for_memory=True) as reading:
                     mib = reading(_mib, make)
             figures = {"seconds": seconds, "MiB": mib, "tokens a second": rate}

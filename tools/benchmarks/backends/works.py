@@ -113,7 +113,7 @@ def logistic_loss() -> Work:
     )
 
 
-class Branch(keras.Layer):
+class _Branch(keras.Layer):
     """Layer norm, a GELU layer four times as wide, and a projection."""
 
     def __init__(self, width: int, *, residual: bool) -> None:
@@ -133,7 +133,7 @@ def _in_turn(blocks: Sequence[Any]) -> Callable[[Any], Any]:
 
 def blocks() -> Work:
     """32 residual blocks on 4,096 rows of 64. They have no noise, so that every peer is right."""
-    made = [Branch(64, residual=True) for _ in range(32)]
+    made = [_Branch(64, residual=True) for _ in range(32)]
     stack = ll.RecomputeStack(made)
     stack.build((None, 64))
     variants: dict[str, Callable[..., Any]] = {
@@ -147,7 +147,7 @@ def blocks() -> Work:
 
 def reversible() -> Work:
     """32 pairs of branches, each on half of 4,096 rows of 64."""
-    pairs = [[Branch(32, residual=False) for _ in "fg"] for _ in range(32)]
+    pairs = [[_Branch(32, residual=False) for _ in "fg"] for _ in range(32)]
     stack = ll.ReversibleStack(pairs)
     stack.build((None, 64))
 
@@ -222,11 +222,12 @@ def experts() -> Work:
 
 
 WORKS: dict[str, Callable[[], Work]] = {
-    work.__name__: work
-    for works in ((layer_norm, rms_norm, group_norm), (blocks, reversible, experts))
-    for work in works
-}
-WORKS |= {
+    "layer_norm": layer_norm,
+    "rms_norm": rms_norm,
+    "group_norm": group_norm,
+    "blocks": blocks,
+    "reversible": reversible,
+    "experts": experts,
     "logistic_loss": logistic_loss,
     "chunked_loss": chunked_loss,
     "attention": attention,
