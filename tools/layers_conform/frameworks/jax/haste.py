@@ -5,19 +5,22 @@ A check runs most programs once, and JAX compiles even a single op for each new 
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import compiler  # No public setting reaches the programs of single ops.
+from jax._src import compiler, config  # No public setting reaches the programs of single ops.
+from jax._src.interpreters import mlir
 
 _OPTIONS = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
-_usual_options = compiler.get_compile_options
+_PROGRAMS_IN_A_CONTEXT = 200  # It keeps their constants.
+_usual_options, _new_context = compiler.get_compile_options, mlir.make_ir_context
 
 
 @functools.cache
@@ -31,6 +34,14 @@ def _known_options() -> dict[str, Any]:
     return known
 
 
+def _shared_contexts() -> Iterator[Any]:
+    """JAX makes an MLIR context for each program, which takes longer than compiling a small one."""
+    fresh = iter(_new_context, None)
+    return itertools.chain.from_iterable(
+        map(itertools.repeat, fresh, itertools.repeat(_PROGRAMS_IN_A_CONTEXT))
+    )
+
+
 @contextlib.contextmanager
 def in_haste(is_so: bool) -> Iterator[None]:
     """Inside, programs are compiled in haste, or else as a user's would be."""
@@ -40,5 +51,10 @@ def in_haste(is_so: bool) -> Iterator[None]:
         chosen = known | dict(env_options_overrides or {})
         return _usual_options(*args, env_options_overrides=chosen, **kwargs)
 
-    with mock.patch.object(compiler, "get_compile_options", options):
+    context = _shared_contexts().__next__ if is_so else _new_context
+    with (
+        mock.patch.object(compiler, "get_compile_options", options),
+        mock.patch.object(mlir, "make_ir_context", context),
+        config.traceback_in_locations_limit(0),
+    ):
         yield
