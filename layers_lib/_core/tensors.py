@@ -75,6 +75,14 @@ def passed(fine: Any, message: str, details: Callable[[], Sequence[Any]] = tuple
     return backend.tensors.passed(fine, message, details)
 
 
+@specialized("tensors")
+def advance(counter: Any) -> Any:
+    """Adds 1 to a variable, and returns what it held before."""
+    before = ops.copy(counter)  # On PyTorch, the assignment would change it.
+    counter.assign(before + 1)
+    return before
+
+
 def nan_unless(fine: Any, x: Any) -> Any:
     return ops.where(fine, x, constant(math.nan, x.dtype))
 

@@ -12,6 +12,7 @@ from layers_lib._core.arguments import boolean, option, real_number, whole_numbe
 from layers_lib._core.dtypes import wide_dtype
 from layers_lib._core.pair import PairMerge
 from layers_lib._core.seeds import seed_generator
+from layers_lib._core.tensors import advance
 
 _CURVES: dict[str, Callable[[Any], Any]] = {
     "linear": lambda t: t,
@@ -124,8 +125,7 @@ class ScheduledMix(PairMerge):
         return [noise.without(first, is_new), picked]
 
     def _next_share(self) -> Any:
-        done = ops.copy(self.iterations)  # On PyTorch, the assignment would change it.
-        self.iterations.assign(done + 1)
+        done = advance(self.iterations)
         rising = _CURVES[self.curve](done / self.steps)
         # Rounding must not move the curve's ends: a share of 0 or 1 is a promise.
         f = ops.where(done >= self.steps, ops.ones_like(done), ops.where(done > 0, rising, 0))

@@ -1,6 +1,7 @@
 """The head, the wrappers, stored files and the arguments that JAX and PyTorch users have."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from hand_loop import BACKEND, assert_same, gradients, normal, only_jax, only_to
 from keras import layers, ops
 
 import layers_lib as ll
+from layers_lib import research
 
 RECORDS = sorted((Path(__file__).parents[1] / "compatibility/records").glob("*/*.keras"))
 
@@ -247,3 +249,29 @@ def test_a_model_stored_here_trains_on_elsewhere(other, tmp_path):
     outputs = model.predict_on_batch(x)
     model.train_on_batch(x, x)
     assert_same(np.load(tmp_path / "found.npz").values(), [outputs, *model.get_weights()], 1e-4)
+
+
+@only_torch
+def test_the_logistic_loss_can_be_differentiated_again_and_in_a_batch():
+    """Its first backward pass uses up what the forward pass left."""
+    import torch
+
+    x = torch.tensor(normal(70, 20), requires_grad=True)
+    levels = np.random.default_rng(0).integers(256, size=(70, 3))
+    losses = ll.discretized_mix_logistic_loss(levels, x)
+    first, second = torch.tensor(normal(2, 70))
+    due = torch.func.vjp(lambda x: ll.discretized_mix_logistic_loss(levels, x), x)[1]
+    both = torch.stack([first, second])
+    found = [*torch.autograd.grad(losses, x, both, retain_graph=True, is_grads_batched=True)[0]]
+    for cotangent in (first, second):
+        found.append(torch.autograd.grad(losses, x, cotangent, retain_graph=True)[0].mul_(2) / 2)
+    assert_same(found, [*due(first), *due(second)] * 2)
+
+
+@only_torch
+def test_a_compiled_schedule_gives_the_gradient_of_its_own_step(require):
+    require(shutil.which("c++"), "apt-get install g++")
+    mix = research.ScheduledMix(4, start=0.25, blend=True)
+    mix.build([(2, 3)] * 2)
+    loss = lambda x: ops.sum(mix([x, ops.zeros_like(x)], training=True))  # noqa: E731
+    assert_same(gradients(loss, normal(2, 3), compiled="torch too")[1:], [np.full((2, 3), 0.75)])

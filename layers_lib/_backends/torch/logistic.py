@@ -12,9 +12,11 @@ import keras
 import numpy as np
 import torch
 
-from layers_lib._backends.torch.gradients import can_be_custom
+from layers_lib._backends.torch.gradients import can_be_custom, vjp
+from layers_lib._backends.torch.tensors import is_batched
 
-_BLOCK_ELEMENTS = 2**20
+_BLOCK_ELEMENTS = 800_000
+_SLABS = 32  # A block is transposed in this many parts, which the threads share.
 
 
 def scores(plain: Callable[..., Any], kernel: Any, parameters: Any, level: Any) -> Any:
@@ -32,31 +34,62 @@ class _Scores(torch.autograd.Function):
         order = torch.tensor(np.concatenate([*map(np.ravel, groups)]), device=level.device).long()
         coarse, fine = (x.T[:, None].contiguous() for x in kernel.places(level))
         # On a CPU, a block's loss and gradient are found while it is in the cache.
-        size = max(_BLOCK_ELEMENTS // depth if parameters.is_cpu else count, 1)
-        losses, jacobians = [], []
-        for block in zip(
-            parameters.split(size), *(x.split(size, 2) for x in (coarse, fine)), strict=True
-        ):
-            rows = block[0].T[order].to(wide)  # Four times as fast as `contiguous` on a matrix.
-            losses.append(_loss_leaving_its_gradient(kernel, rows, *block[1:]))
-            jacobians.append(rows)
-        ctx.kernel = kernel
-        ctx.save_for_backward(parameters, level, order.argsort(), *jacobians)
-        return torch.cat(losses)
+        fitting = _BLOCK_ELEMENTS // depth if parameters.is_cpu else count
+        size, places = (fitting // _SLABS + 1) * _SLABS, order.argsort()
+        losses, jacobian = coarse.new_empty(count), coarse.new_empty(count, depth)
+        for start in range(0, count, size):
+            part = slice(start, start + size)
+            rows = _columns_as_rows(parameters[part].to(wide), order)
+            losses[part] = _loss_leaving_its_gradient(
+                kernel, rows, coarse[..., part], fine[..., part]
+            )
+            jacobian[part] = _rows_as_columns(rows, places)
+        ctx.kernel, ctx.is_spent = kernel, False
+        ctx.save_for_backward(parameters, level, jacobian)
+        return losses
 
     @staticmethod
     def backward(ctx: Any, d_loss: Any) -> tuple[None, Any, None]:
-        parameters, level, places, *jacobians = ctx.saved_tensors
-        if torch.is_grad_enabled():  # A higher order differentiates the plain formula.
+        parameters, level, jacobian = ctx.saved_tensors
+        if ctx.is_spent or torch.is_grad_enabled() or is_batched(d_loss):
             with keras.device(str(d_loss.device)):
-                loss = ctx.kernel.score(parameters, level)[0]
-            return None, torch.autograd.grad(loss, parameters, d_loss, create_graph=True)[0], None
-        gradient, sizes = d_loss.new_empty(parameters.shape), [x.shape[1] for x in jacobians]
-        for rows, factor, part in zip(
-            jacobians, d_loss.split(sizes), gradient.split(sizes), strict=True
-        ):
-            torch.mul(rows.index_select(0, places).T, factor[:, None], out=part)
-        return None, gradient, None
+                _, pull = vjp(lambda x: ctx.kernel.score(x, level)[0], parameters)
+            return None, pull(d_loss)[0], None
+        # The Jacobian becomes the gradient. Through `data`, a later pass can still unpack it.
+        ctx.is_spent = True
+        return None, jacobian.data.mul_(d_loss[:, None]), None
+
+
+def _columns_as_rows(matrix: Any, order: Any) -> Any:
+    """`matrix.T[order]`."""
+    slabs = matrix.unflatten(0, _slabs(len(matrix)))
+    return _transposed(slabs).transpose(0, 1).index_select(0, order).flatten(1)
+
+
+def _rows_as_columns(matrix: Any, order: Any) -> Any:
+    """`matrix[order].T`."""
+    slabs = matrix.unflatten(1, _slabs(matrix.shape[1])).transpose(0, 1)
+    return _transposed(slabs.index_select(1, order)).flatten(0, 1)
+
+
+def _slabs(count: int) -> tuple[int, int]:
+    slabs = math.gcd(count, _SLABS)
+    return slabs, count // slabs
+
+
+def _transposed(stack: Any) -> Any:
+    """On a CPU, a shuffle of channels is the one op that transposes with vector instructions."""
+    count, rows, columns = stack.shape
+    if not (stack.is_cpu and stack.numel()):
+        return stack.mT
+    pixels = stack.reshape(1, count, 1, -1).permute(0, 3, 1, 2)
+    return torch.native_channel_shuffle(pixels, rows).permute(0, 2, 3, 1).view(count, columns, rows)
+
+
+def _tanh_(x: Any) -> Any:
+    """As exact as `tanh_`, which takes twice as long."""
+    growth = x.clamp_(max=20).mul_(2).expm1_()
+    return growth.div_(growth + 2)
 
 
 def _loss_leaving_its_gradient(kernel: Any, rows: Any, coarse: Any, fine: Any) -> Any:
@@ -71,7 +104,7 @@ def _loss_leaving_its_gradient(kernel: Any, rows: Any, coarse: Any, fine: Any) -
     widening = past_top + past_bottom
 
     distance = coarse - means
-    for coefficient, (c, earlier) in zip(coefficients.tanh_(), pairs, strict=True):
+    for coefficient, (c, earlier) in zip(_tanh_(coefficients), pairs, strict=True):
         distance[c].addcmul_(coefficient, x[earlier], value=-1)
     is_free = torch.ge(log_scales, kernel.floor, out=torch.empty_like(means))
     inverse = log_scales.clamp_(min=kernel.floor).neg().exp_()
@@ -96,6 +129,6 @@ def _loss_leaving_its_gradient(kernel: Any, rows: Any, coarse: Any, fine: Any) -
     torch.sub(above, below, out=means).mul_(inverse).mul_(share)
     torch.div(diameter, growth, out=log_scales).addcmul_(above, a).addcmul_(below, b, value=-1)
     log_scales.mul_(is_free).mul_(share)
-    for slope, (c, earlier) in zip(coefficients.square_().sub_(1), pairs, strict=True):
+    for slope, (c, earlier) in zip(coefficients.mul_(coefficients).sub_(1), pairs, strict=True):
         slope.mul_(means[c]).mul_(-x[earlier])
     return (prior_total / posterior_total).log_().sub_(peak)

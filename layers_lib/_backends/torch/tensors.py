@@ -27,6 +27,16 @@ def is_transformed() -> bool:
     return torch.compiler.is_compiling() or _functorch.peek_interpreter_stack() is not None
 
 
+def is_batched(cotangent: Any) -> bool:
+    """Whether it stands for many, as in a Jacobian that is vectorized."""
+    return is_transformed() or bool(_functorch.is_legacy_batchedtensor(cotangent))
+
+
+@torch.compiler.disable  # Inductor drops the copy, and the backward pass sees the new count.
+def advance(plain: Callable[[Any], Any], counter: Any) -> Any:
+    return plain(counter)
+
+
 def known_value(x: Any) -> Any:
     """Returns `x` as a NumPy array, or `None` where it has no one value."""
     if not isinstance(x, torch.Tensor):

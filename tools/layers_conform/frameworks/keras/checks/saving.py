@@ -53,8 +53,9 @@ def _keeps_base_arguments(trial: Trial, case: Case) -> None:
     if isinstance(original, keras.Layer):
         given |= {"trainable": False}
         if takes_dtype(trial.target):
-            given |= {"dtype": "float64"}
-            original = construct(trial.target, case.options | {"name": "given"}, "float64")
+            # Elsewhere, a layer may rightly refuse float64 outside 64-bit mode.
+            given["dtype"] = "float64" if keras.backend.backend() == "tensorflow" else "bfloat16"
+            original = construct(trial.target, case.options | {"name": "given"}, given["dtype"])
         original.trainable = False
     copy = from_its_config(trial, original)
     for name, due in given.items():
