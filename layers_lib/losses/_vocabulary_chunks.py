@@ -10,6 +10,7 @@ from keras import ops
 from layers_lib._backends import backend
 from layers_lib._core.dtypes import dtype_of
 from layers_lib._core.tensors import largest, product
+from layers_lib.losses._foresight import ForeseeingPasses, located
 
 # `finish(products, *bias)` returns the logits, each from its own product and its word's bias.
 Finish = Callable[..., Any]
@@ -29,6 +30,7 @@ def cross_entropy_in_chunks(
     off: Any,
     size: int,
     finish: Finish | None,
+    weights: Any = None,
 ) -> Any:
     """Returns each token's loss against a target of `off` everywhere plus `on` at its label.
 
@@ -41,10 +43,16 @@ def cross_entropy_in_chunks(
         off: See `on`. `None` means 0.
         size: The number of words in a chunk.
         finish: Makes logits of the products and the bias. `None` adds them.
+        weights: `[tokens]`, if the caller expects the gradient of `sum(weights * losses)`, or of a
+            multiple of it. That one then comes sooner. Any other is still right.
     """
-    passes = _Passes(size, finish)
     tensors = [hidden, table, *([] if bias is None else [bias])]
     constants = [labels, on, *([] if off is None else [off])]
+    passes: Any = _Passes(size, finish)
+    can_foresee = backend.gradients.by_shortcut and finish is None and table.shape[0] is not None
+    if can_foresee and weights is not None:
+        passes = ForeseeingPasses(passes.backward)
+        constants.append(ops.stop_gradient(weights))
     both = backend.gradients.with_gradient(passes.forward, passes.backward, tensors, constants)
     return ops.log(both[0]) - both[1]
 
@@ -76,7 +84,7 @@ class _Passes:
             old_top, total, picked, gaps = state
             logits = (self.finish or _added)(*self._terms(start, size, tensors)[1])
             top = ops.maximum(old_top, largest(logits, 1))
-            place, inside = _located(labels, start, size)
+            place, inside = located(labels, start, size)
             found = ops.take_along_axis(logits, place[:, None], 1)[:, 0]
             shifted = logits - top[:, None]
             total = total * ops.exp(old_top - top) + ops.sum(ops.exp(shifted), 1)
@@ -110,7 +118,7 @@ class _Passes:
             d_logits = ops.exp(logits - top[:, None]) * d_total[:, None]
             if off:
                 d_logits = d_logits + off[0] * d_gap[:, None]
-            place, inside = _located(labels, start, size)
+            place, inside = located(labels, start, size)
             at_label = ops.where(inside, on * d_gap, 0)
             d_logits = ops.scatter_update(d_logits, ops.stack([tokens, place], 1), at_label, "add")
             d_products, *d_bias = pull(d_logits)
@@ -126,9 +134,3 @@ class _Passes:
 
 def _added(products: Any, *bias: Any) -> Any:
     return sum(bias, products)
-
-
-def _located(labels: Any, start: Any, size: Any) -> tuple[Any, Any]:
-    """Returns a column of the chunk for each token, and whether that is its label."""
-    place = ops.clip(labels - start, 0, size - 1)
-    return place, place == labels - start

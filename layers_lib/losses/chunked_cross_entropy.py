@@ -1,5 +1,6 @@
 """Cross entropy over a large vocabulary, without ever holding all the logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
@@ -105,9 +106,13 @@ def losses_and_counted(
     *,
     finish: Finish | None,
     name: str = "y_true",
+    expected_weights: Callable[[Any], Any] | None = None,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """Returns each position's loss, and whether it counts. Errors call the labels `name`."""
+    """Returns each position's loss, and whether it counts. Errors call the labels `name`.
+
+    `expected_weights(counted)` gives the weights of the sum whose gradient will likely be taken.
+    """
     labels, hidden, table = as_tensor(y_true), as_tensor(hidden), as_tensor(table)
     biases = [] if bias is None else [as_tensor(bias)]
     dtype = wide_dtype(*(float_dtype(x.dtype) for x in (hidden, table, *biases)))
@@ -127,6 +132,7 @@ def losses_and_counted(
         off=targets.off if options["label_smoothing"] else None,
         size=options["chunk_size"],
         finish=finish,
+        weights=expected_weights and ops.reshape(expected_weights(targets.counted), [-1]),
     )
     losses = targets.finished(ops.reshape(losses, ops.shape(targets.ids)))
     return with_checked_shape(

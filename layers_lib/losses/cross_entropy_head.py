@@ -54,6 +54,8 @@ class CrossEntropyHead(keras.Layer):
         mask: `Bool[batch *positions]`. Masked positions get a loss of 0. The mask is passed on.
         sample_weight: `Float[batch *positions]`, or only its leading axes. `None` means 1. The
             argument of `fit` with this name does not reach the head.
+        training: It changes only speed and rounding. In training, the forward pass may find the
+            mean's gradient too, on chunks of the positions, which spares one large product.
 
     Returns:
         `Float[batch *rest]`, in at least float32: each position's weighted nats if there are
@@ -135,7 +137,13 @@ class CrossEntropyHead(keras.Layer):
             self.bias = self.add_weight(words, "zeros", name="bias", autocast=False)
 
     def call(
-        self, inputs: Any, labels: Any = None, mask: Any = None, *, sample_weight: Any = None
+        self,
+        inputs: Any,
+        labels: Any = None,
+        mask: Any = None,
+        *,
+        sample_weight: Any = None,
+        training: bool | None = None,
     ) -> Any:
         ragged.refuse(inputs)
         dtype = wide_dtype(self.compute_dtype)
@@ -150,7 +158,12 @@ class CrossEntropyHead(keras.Layer):
                 raise ValueError("`sample_weight` weights a loss. Pass `labels` too, or neither.")
             return projection.logits(as_tensor(inputs))
         mask = mask_of(inputs, mask)
-        losses, counted = projection.losses(labels, as_tensor(inputs), mask, self._options)
+
+        def weights_of(counted: Any) -> Any:
+            return weights_like(ops.cast(counted, dtype), sample_weight, counted)
+
+        options = self._options | {"expected_weights": weights_of if training else None}
+        losses, counted = projection.losses(labels, as_tensor(inputs), mask, options)
         weights = weights_like(losses, sample_weight, counted)
         if sample_weight is not None:
             losses = ops.where((weights == 0) & ~ops.isfinite(losses), 0, losses) * weights
@@ -158,7 +171,13 @@ class CrossEntropyHead(keras.Layer):
         return losses
 
     def compute_output_spec(
-        self, inputs: Any, labels: Any = None, mask: Any = None, *, sample_weight: Any = None
+        self,
+        inputs: Any,
+        labels: Any = None,
+        mask: Any = None,
+        *,
+        sample_weight: Any = None,
+        training: bool | None = None,
     ) -> Any:
         words = (self.vocabulary_size,) if labels is None else ()
         return keras.KerasTensor((*inputs.shape[:-1], *words), wide_dtype(self.compute_dtype))

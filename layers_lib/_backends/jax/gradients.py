@@ -12,6 +12,8 @@ from layers_lib._backends.jax.recomputation import recording
 
 unrecorded = contextlib.nullcontext
 vjp = jax.vjp
+# Its one use is a loop over examples, which would undo their sharding.
+by_shortcut = None
 
 
 @jax.custom_jvp

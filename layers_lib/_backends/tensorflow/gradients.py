@@ -42,6 +42,29 @@ def with_gradient(
     return custom(*tensors)
 
 
+def by_shortcut(
+    shortcut: Callable[..., Sequence[Any]],
+    plain: Callable[..., Sequence[Any]],
+    tensors: Sequence[Any],
+    constants: Sequence[Any],
+) -> Sequence[Any]:
+    """Returns `plain(tensors, constants)`, from a `shortcut` that has its values but no slopes."""
+    if private.has_tangent(tensors):
+        return plain(tensors, constants)
+
+    @tf.custom_gradient
+    def custom(*given: Any) -> Any:
+        def backward(*d_outputs: Any) -> Any:
+            outputs, pull = vjp(lambda *inputs: list(plain(inputs, constants)), *given)
+            pairs = zip(d_outputs, outputs, strict=True)
+            return pull([tf.zeros_like(y) if d is None else d for d, y in pairs])
+
+        with unrecorded():
+            return shortcut([tf.stop_gradient(x) for x in given], constants), backward
+
+    return list(custom(*tensors))
+
+
 def vjp(function: Callable[..., Any], *inputs: Any) -> tuple[Any, Callable[[Any], Sequence[Any]]]:
     """Returns `function(*inputs)`, and a function from its cotangent to those of `inputs`."""
     with tf.GradientTape() as tape:

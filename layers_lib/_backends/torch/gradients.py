@@ -9,7 +9,7 @@ import keras
 import torch
 from torch.autograd import forward_ad
 
-from layers_lib._backends.torch.tensors import alias, is_transformed
+from layers_lib._backends.torch.tensors import alias, is_batched, is_transformed
 
 unrecorded = torch.no_grad
 is_tracing = torch.compiler.is_compiling
@@ -78,6 +78,17 @@ def with_gradient(
         else contextlib.nullcontext()
     ):
         return _Custom.apply(forward, backward, constants, *tensors)
+
+
+def by_shortcut(
+    shortcut: Callable[..., Sequence[Any]],
+    plain: Callable[..., Sequence[Any]],
+    tensors: Sequence[Any],
+    constants: Sequence[Any],
+) -> Sequence[Any]:
+    is_last_order = can_be_custom(tensors) and not torch.is_grad_enabled()
+    fits = is_last_order and not any(map(is_batched, tensors))
+    return (shortcut if fits else plain)(tensors, constants)
 
 
 def vjp(function: Callable[..., Any], *inputs: Any) -> tuple[Any, Callable[[Any], Sequence[Any]]]:

@@ -112,6 +112,8 @@ class CrossEntropyHead(Layer):
         mask: `Bool[batch *positions]`. Masked positions get a loss of 0. The mask is passed on.
         sample_weight: `Float[batch *positions]`, or only its leading axes. `None` means 1. The
             argument of `fit` with this name does not reach the head.
+        training: It changes only speed and rounding. In training, the forward pass may find the
+            mean's gradient too, on chunks of the positions, which spares one large product.
 
     Returns:
         `Float[batch *rest]`, in at least float32: each position's weighted nats if there are

@@ -1,5 +1,6 @@
 """Times the variants of one work in turn, and reads their memory."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -30,7 +31,8 @@ def _timed(step: Callable[[], Any]) -> float:
 def seconds(name: str) -> dict[str, tuple[float | None, float | None]]:
     """Returns each variant's median, and the time to trace and compile it.
 
-    They take turns, so a slow spell reaches them all.
+    They take turns, so a slow spell reaches them all. The order is shuffled, since a step that
+    follows a large one finds the caches cold and its memory given back to the system.
     """
     steps = _steps(name)
     compiling = [_timed(step.compile) if step.compile else None for step in steps.values()]
@@ -39,8 +41,10 @@ def seconds(name: str) -> dict[str, tuple[float | None, float | None]]:
     for step in steps.values():
         step.run()
     rounds: list[list[float]] = []
+    shuffler = random.Random(0)
     while len(rounds) < _LEAST_ROUNDS or sum(map(sum, rounds)) < _LEAST_SECONDS:
-        rounds.append([_timed(step.run) for step in steps.values()])
+        times = {name: _timed(steps[name].run) for name in shuffler.sample([*steps], len(steps))}
+        rounds.append([times[name] for name in steps])
     medians = map(statistics.median, zip(*rounds, strict=True))
     return dict(zip(steps, zip(medians, compiling, strict=True), strict=True))
 

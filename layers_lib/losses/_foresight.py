@@ -1,0 +1,134 @@
+"""The gradient of a weighted sum of cross entropies, found in the forward pass.
+
+A backward pass has to compute the logits again, which makes four large products where three would
+do. But the cotangent of a mean is known in advance, up to a factor. So the forward pass takes a few
+tokens at a time through the whole vocabulary, and on to their gradient. The backward pass looks at
+the cotangent that really came, and does the work again only if that is another.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from layers_lib._backends import backend
+from layers_lib._core.dtypes import dtype_of
+from layers_lib._core.tensors import constant, exact_sum, largest, product
+
+# With as many tokens as the table is deep, their logits take the room of the table's gradient.
+_MOST_TOKENS = 256
+FEWEST_LOGITS = 2**21  # Or a small vocabulary would make many tiny chunks.
+# The table is cut into slabs, so that adding to its gradient needs no second copy of that.
+_MOST_SLABS, SMALLEST_SLAB = 16, 2**19
+_ROUNDINGS = 8  # By which a cotangent may differ from the foreseen one.
+
+
+@dataclasses.dataclass(frozen=True)
+class ForeseeingPasses:
+    """Stands in for the passes of `_vocabulary_chunks`. Its last constant holds the weights."""
+
+    plain_backward: Callable[..., list[Any]]
+
+    def forward(self, tensors: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, list[Any]]:
+        (hidden, *wholes), (labels, *shares, weights) = tensors, constants
+        words, depth = wholes[0].shape
+        weights = weights / largest(ops.abs(weights))  # Their scale could underflow a gradient.
+        width = math.ceil(max(SMALLEST_SLAB / depth, words / _MOST_SLABS))
+        slabs = {at: [x[at : at + width] for x in wholes] for at in range(0, words, width)}
+
+        def visit(sums: list[list[Any]], start: Any, size: Any) -> Any:
+            rows = ops.slice(hidden, [start, 0 * start], [size, depth])
+            ids, factors = (ops.slice(x, [start], [size]) for x in (labels, weights))
+            return _some_tokens(rows, ids, factors, slabs, sums, *shares)
+
+        sums, (top, total, gap, d_hidden) = backend.loops.fold(
+            visit,
+            [[ops.zeros_like(x) for x in slab] for slab in slabs.values()],
+            ops.shape(hidden)[0],
+            max(min(depth, _MOST_TOKENS), FEWEST_LOGITS // words),
+            [weights, weights, weights, hidden],
+        )
+        foreseen = ops.stack([weights / total, -weights])
+        joined = [ops.concatenate(list(pieces)) for pieces in zip(*sums, strict=True)]
+        return ops.stack([total, gap]), [top, foreseen, d_hidden, *joined]
+
+    def backward(
+        self, tensors: Sequence[Any], constants: Sequence[Any], saved: Sequence[Any], d_both: Any
+    ) -> Sequence[Any]:
+        count = len(constants)
+
+        def plain(given: Sequence[Any], fixed: Sequence[Any]) -> list[Any]:
+            return self.plain_backward(given[1:], fixed[: count - 1], [fixed[count]], given[0])
+
+        def shortcut(given: Sequence[Any], fixed: Sequence[Any]) -> Any:
+            foreseen, *gradients = fixed[count + 1 :]
+            factor, fits = _factor_between(foreseen, given[0])
+            scaled = lambda: [factor * gradient for gradient in gradients]  # noqa: E731
+            return ops.cond(fits, scaled, lambda: plain(given, fixed))
+
+        return backend.gradients.by_shortcut(
+            shortcut, plain, [d_both, *tensors], [*constants, *saved]
+        )
+
+
+def _some_tokens(
+    hidden: Any,
+    labels: Any,
+    weights: Any,
+    slabs: dict[int, list[Any]],
+    sums: list[list[Any]],
+    on: Any,
+    off: Any = None,
+) -> tuple[list[list[Any]], list[Any]]:
+    """Returns `sums` plus the slabs' gradients, and each token's top, total, gap and gradient."""
+    floor = constant(np.finfo(dtype_of(hidden)).min, hidden.dtype)  # For a slab of banned words.
+    tops, powers, totals, labelled, gaps = [], [], [], [], []
+    for start, (table, *bias) in slabs.items():
+        logits = sum(bias, product(hidden, table, transpose_b=True))
+        place, inside = located(labels, start, table.shape[0])
+        labelled.append(ops.where(inside, ops.take_along_axis(logits, place[:, None], 1)[:, 0], 0))
+        tops.append(ops.stop_gradient(ops.maximum(largest(logits, 1), floor)))
+        shifted = logits - tops[-1][:, None]
+        gaps.append(None if off is None else ops.sum(shifted, 1))
+        powers.append(ops.exp(shifted))
+        totals.append(ops.sum(powers[-1], 1))
+    top = functools.reduce(ops.maximum, tops)
+    drops = [each - top for each in tops]
+    total = exact_sum([part * ops.exp(drop) for part, drop in zip(totals, drops, strict=True)])
+    gap = on * (exact_sum(labelled) - top)
+
+    tokens = ops.arange(ops.shape(labels)[0], dtype="int32")
+    d_hidden, added = ops.zeros_like(hidden), []
+    for (start, (table, *bias)), drop, own_gap, before in zip(
+        slabs.items(), drops, gaps, sums, strict=True
+    ):
+        d_logits = powers.pop(0) * (ops.exp(drop) * weights / total)[:, None]
+        if off is not None:
+            gap = gap + off * (own_gap + table.shape[0] * drop)
+            d_logits = d_logits - off * weights[:, None]
+        place, inside = located(labels, start, table.shape[0])
+        at_label = ops.where(inside, -on * weights, 0)
+        d_logits = ops.scatter_update(d_logits, ops.stack([tokens, place], 1), at_label, "add")
+        d_hidden = d_hidden + d_logits @ table
+        found = [product(d_logits, hidden, transpose_a=True), *(ops.sum(d_logits, 0) for _ in bias)]
+        added.append([old + new for old, new in zip(before, found, strict=True)])
+    return added, [top, total, gap, d_hidden]
+
+
+def _factor_between(foreseen: Any, actual: Any) -> tuple[Any, Any]:
+    """Returns what turns one cotangent into the other, and whether any number does."""
+    counts = foreseen[1] != 0
+    ratios = actual[1] / ops.where(counts, foreseen[1], 1)
+    factor = largest(ops.where(counts, ratios, -math.inf))
+    slack = _ROUNDINGS * float(np.finfo(dtype_of(actual)).eps) * ops.abs(actual)
+    return factor, ops.isfinite(factor) & ops.all(ops.abs(actual - factor * foreseen) <= slack)
+
+
+def located(labels: Any, start: Any, size: Any) -> tuple[Any, Any]:
+    """Returns a column of the chunk for each token, and whether that is its label."""
+    place = ops.clip(labels - start, 0, size - 1)
+    return place, place == labels - start
