@@ -9,11 +9,20 @@ import tensorflow as tf
 from absl import app, flags
 
 from benchmarks import group_norm, layer_norm, logistic_loss, records, timing
+from benchmarks.backends import works
 from benchmarks.memory import workloads
 from benchmarks.memory.workloads import MIB
 from layers_conform.errors import CannotRun
 from layers_conform.frameworks.tensorflow import hlo
 from layers_conform.frameworks.tensorflow.compilers.process import CHIPS, Compiler, Cost, compiler
+
+
+def _cross_entropy() -> workloads.Workload:
+    work = works.chunked_loss()
+    hidden, labels = keras.Variable(work.inputs[0]), tf.constant(work.inputs[1])
+    variants = {name: functools.partial(call, hidden) for name, call in work.variants.items()}
+    return workloads.Workload({**variants}, [labels], [hidden, *work.variables])
+
 
 # Larger than on the CPU: a TPU pads the last axis to 128, and keeps small arrays on the chip.
 _MEMORY: dict[str, tuple[Callable[[], workloads.Workload], list[str]]] = {
@@ -21,10 +30,7 @@ _MEMORY: dict[str, tuple[Callable[[], workloads.Workload], list[str]]] = {
         functools.partial(workloads.mlp, 24, tokens=16384, width=512),
         ["Plain", "Recompute", "RecomputeStack"],
     ),
-    "Cross entropy": (
-        workloads.cross_entropy,
-        ["Keras", "chunked_cross_entropy"],
-    ),
+    "Cross entropy": (_cross_entropy, ["Keras", "ours"]),
 }
 _TRAFFIC = {"LayerNorm": layer_norm, "GroupNorm": group_norm, "Logistic loss": logistic_loss}
 _REPORTS = ["traffic", "memory"]

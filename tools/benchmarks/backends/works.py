@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from keras import layers, ops
 
 import layers_lib as ll
 from benchmarks.backends.steps import BACKEND, IS_JAX, own_checkpoint
+from benchmarks.peers import Branch, coupled, in_turn, usual_logistic_loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,21 +86,7 @@ def logistic_loss() -> Work:
     """32 images of 32 x 32 x 3, under 10 components."""
 
     def usual(parameters: Any, levels: Any) -> Any:
-        """The formula of `benchmarks.logistic_loss`, for the layout of PixelCNN++."""
-        x = ops.cast(levels, "float32")[..., None] / 127.5 - 1
-        rest = ops.reshape(parameters[..., 10:], [*levels.shape, 30])
-        means, log_scales, coefficients = ops.split(rest, 3, -1)
-        log_scales = ops.maximum(log_scales, -7.0)
-        (red, green, _), m, c = (ops.unstack(t, 3, -2) for t in (x, means, ops.tanh(coefficients)))
-        means = ops.stack([m[0], m[1] + c[0] * red, m[2] + c[1] * red + c[2] * green], -2)
-        distance, inverse = x - means, ops.exp(-log_scales)
-        upper, middle, lower = ((distance + side / 255) * inverse for side in (1, 0, -1))
-        mass = ops.sigmoid(upper) - ops.sigmoid(lower)
-        by_density = middle - log_scales - 2 * ops.softplus(middle) - math.log(127.5)
-        log_mass = ops.where(mass > 1e-5, ops.log(ops.maximum(mass, 1e-12)), by_density)
-        log_mass = ops.where(x > 0.999, -ops.softplus(lower), log_mass)
-        log_mass = ops.where(x < -0.999, upper - ops.softplus(upper), log_mass)
-        return -ops.logsumexp(ops.sum(log_mass, -2) + ops.log_softmax(parameters[..., :10]), -1)
+        return usual_logistic_loss(levels, parameters, "pixelcnn++")
 
     def ours(parameters: Any, levels: Any) -> Any:
         return ll.discretized_mix_logistic_loss(levels, parameters, layout="pixelcnn++")
@@ -113,33 +99,15 @@ def logistic_loss() -> Work:
     )
 
 
-class _Branch(keras.Layer):
-    """Layer norm, a GELU layer four times as wide, and a projection."""
-
-    def __init__(self, width: int, *, residual: bool) -> None:
-        super().__init__()
-        self.residual = residual
-        parts = layers.LayerNormalization(), layers.Dense(4 * width, "gelu"), layers.Dense(width)
-        self.parts = keras.Sequential([keras.Input((width,)), *parts])
-        self.built = True
-
-    def call(self, x: Any) -> Any:
-        return x + self.parts(x) if self.residual else self.parts(x)
-
-
-def _in_turn(blocks: Sequence[Any]) -> Callable[[Any], Any]:
-    return lambda x: functools.reduce(lambda x, block: block(x), blocks, x)
-
-
 def blocks() -> Work:
     """32 residual blocks on 4,096 rows of 64. They have no noise, so that every peer is right."""
-    made = [_Branch(64, residual=True) for _ in range(32)]
+    made = [Branch(64, residual=True) for _ in range(32)]
     stack = ll.RecomputeStack(made)
     stack.build((None, 64))
     variants: dict[str, Callable[..., Any]] = {
-        "plain": _in_turn(made),
-        "own checkpoint": _in_turn([*map(own_checkpoint, made)]),
-        "Recompute": _in_turn([*map(ll.Recompute, made)]),
+        "plain": in_turn(made),
+        "own checkpoint": in_turn(map(own_checkpoint, made)),
+        "Recompute": in_turn(map(ll.Recompute, made)),
         "RecomputeStack": stack,
     }
     return Work(variants, [_normal(4096, 64)], stack.variables, mean=True)
@@ -147,17 +115,10 @@ def blocks() -> Work:
 
 def reversible() -> Work:
     """32 pairs of branches, each on half of 4,096 rows of 64."""
-    pairs = [[_Branch(32, residual=False) for _ in "fg"] for _ in range(32)]
+    pairs = [[Branch(32, residual=False) for _ in "fg"] for _ in range(32)]
     stack = ll.ReversibleStack(pairs)
     stack.build((None, 64))
-
-    def plain(x: Any) -> Any:
-        a, b = ops.split(x, 2, -1)
-        for f, g in pairs:
-            a = a + f(b)
-            b = b + g(a)
-        return ops.concatenate([a, b], -1)
-
+    plain = functools.partial(coupled, pairs)
     variants: dict[str, Callable[..., Any]] = {"plain": plain, "ReversibleStack": stack}
     return Work(variants, [_normal(4096, 64)], stack.variables, mean=True)
 

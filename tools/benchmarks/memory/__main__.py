@@ -14,7 +14,6 @@ from benchmarks.memory import measuring, workloads
 _SUITES: dict[str, Callable[[], workloads.Workload]] = {
     "mlp": workloads.mlp,
     "reversible": functools.partial(workloads.reversible, 32),
-    "cross_entropy": workloads.cross_entropy,
     "transformer": workloads.transformer,
     "resnet50": workloads.resnet,
 }

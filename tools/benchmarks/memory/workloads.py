@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 import layers_lib as ll
+from benchmarks.peers import Branch, coupled, in_turn
 
 MIB = 2**20
 TOKENS, WIDTH = 4096, 64  # Inputs of 1 MiB.
@@ -47,25 +48,8 @@ class Workload:
         return lambda: traced(*self.inputs)
 
 
-class Branch(keras.Layer):
-    """Layer norm, a GELU layer four times as wide, dropout and a projection."""
-
-    def __init__(self, width: int, *, residual: bool, rate: float) -> None:
-        super().__init__()
-        self.residual = residual
-        self.norm, self.dropout = layers.LayerNormalization(), layers.Dropout(rate)
-        self.up, self.down = layers.Dense(4 * width, "gelu"), layers.Dense(width)
-
-    def call(self, x: Any, training: bool | None = None) -> Any:
-        y = self.down(self.dropout(self.up(self.norm(x)), training=training))
-        return x + y if self.residual else y
-
-
 def _built(count: int, width: int, *, residual: bool, rate: float) -> list[Any]:
-    blocks = [Branch(width, residual=residual, rate=rate) for _ in range(count)]
-    for block in blocks:
-        block(tf.zeros((1, width)))
-    return blocks
+    return [Branch(width, residual=residual, rate=rate) for _ in range(count)]
 
 
 def _training(layer: Any) -> Callable[[Any], Any]:
@@ -73,12 +57,7 @@ def _training(layer: Any) -> Callable[[Any], Any]:
 
 
 def _in_turn(blocks: Sequence[Any], wrap: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def run(x: Any) -> Any:
-        for block in blocks:
-            x = wrap(block)(x)
-        return x
-
-    return run
+    return lambda x: in_turn(map(wrap, blocks))(x)
 
 
 def _normal(*shape: int) -> Any:
@@ -109,30 +88,10 @@ def reversible(depth: int, *, tokens: int = TOKENS, rate: float = 0.1) -> Worklo
     stack = ll.ReversibleStack(pairs)
 
     def plain(x: Any) -> Any:
-        x1, x2 = tf.split(tf.cast(x, stack.compute_dtype), 2, axis=-1)
-        for f, g in pairs:
-            x1 += f(x2, training=True)
-            x2 += g(x1, training=True)
-        return tf.concat([x1, x2], axis=-1)
+        return coupled(pairs, tf.cast(x, stack.compute_dtype), training=True)
 
     variants = {"Plain": plain, "ReversibleStack": _training(stack)}
     return Workload(variants, [_normal(tokens, WIDTH)], stack.variables)
-
-
-def cross_entropy() -> Workload:
-    """8,192 tokens over 32,768 words, at depth 256."""
-    hidden = keras.Variable(_normal(8192, 256))
-    table = keras.Variable(_normal(32768, 256) / 16)
-
-    def stock(labels: Any) -> Any:
-        logits = tf.matmul(hidden, table, transpose_b=True)
-        return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
-
-    def chunked(labels: Any) -> Any:
-        return ll.chunked_cross_entropy(labels, hidden, table)
-
-    labels = tf.random.stateless_uniform([8192], [0, 0], 0, 32768, tf.int32)
-    return Workload({"Keras": stock, "chunked_cross_entropy": chunked}, [labels], [hidden, table])
 
 
 def _whole_model(model: keras.Model, inputs: Any) -> Workload:

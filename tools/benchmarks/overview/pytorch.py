@@ -17,7 +17,7 @@ def _by_channel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _logistic(levels: Any, parameters: Any) -> Any:
-    """`logistic_loss.usual_loss` in PyTorch's ops. It has no kernel for this."""
+    """`peers.usual_logistic_loss` in PyTorch's ops. It has no kernel for this."""
     x = (levels / 127.5 - 1)[..., None]
     logits, rest = parameters.split([10, 90], -1)
     means, log_scales, coefficients = rest.unflatten(-1, (3, 30)).chunk(3, -1)
