@@ -46,6 +46,9 @@ def cross_entropy_in_chunks(
         weights: `[tokens]`, if the caller expects the gradient of `sum(weights * losses)`, or of a
             multiple of it. That one then comes sooner. Any other is still right.
     """
+    if table.shape[1] == 1:
+        # XLA would multiply, and subtract the top from the unrounded product: a huge logit is NaN.
+        hidden, table = (ops.pad(x, [[0, 0], [0, 1]]) for x in (hidden, table))
     tensors = [hidden, table, *([] if bias is None else [bias])]
     constants = [labels, on, *([] if off is None else [off])]
     passes: Any = _Passes(size, finish)

@@ -275,3 +275,11 @@ def test_a_compiled_schedule_gives_the_gradient_of_its_own_step(require):
     mix.build([(2, 3)] * 2)
     loss = lambda x: ops.sum(mix([x, ops.zeros_like(x)], training=True))  # noqa: E731
     assert_same(gradients(loss, normal(2, 3), compiled="torch too")[1:], [np.full((2, 3), 0.75)])
+
+
+def test_huge_logits_of_depth_one_when_compiled():
+    hidden, table, labels = 1e12 * normal(8, 1), normal(4, 1, seed=1), np.arange(8) % 4
+    logits = hidden.astype(float) @ table.T
+    due = (logits.max(1) - logits[range(8), labels]).sum(), table[logits.argmax(1)] - table[labels]
+    loss = lambda x: ops.sum(ll.chunked_cross_entropy(labels, x, table))  # noqa: E731
+    assert_same(gradients(loss, hidden), due)
