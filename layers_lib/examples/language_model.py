@@ -339,7 +339,9 @@ def load_weights(model: LanguageModel, folder: Path) -> None:
             found = files[name].get_slice(name)
             kind, sizes = found.get_dtype(), tuple(found.get_shape())
             if kind not in ("F64", "F32", "F16", "BF16") or sizes != tuple(shape):
-                raise ExampleError(f"{name} is {kind}{sizes}, where floats of {shape} are due.")
+                raise ExampleError(
+                    f"{name} is {kind}{sizes}, where floats of 16 to 64 bits, {shape}, are due."
+                )
             return files[name].get_tensor(name)
 
         if missing := sorted(names - files.keys()):

@@ -94,6 +94,20 @@ def test_it_decodes_inside_the_wrappers_beside_a_users_layer():
     assert_same([ops.concatenate(outputs, 1)], [stack(x, segments=SEGMENTS)])
 
 
+@pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 2), (False, 2)])
+@pytest.mark.parametrize("steps", [2, 7])
+def test_cross_attention_lines_its_last_query_up_with_the_last_value(causal, window, steps):
+    """The spec draws neither option here, since no check of causality can follow `value`."""
+    x, value = normal(2, 4, 4), normal(2, steps, 4, seed=1)
+    behind = np.arange(-4, 0)[:, None] - np.arange(-steps, 0)
+    visible = (abs(behind) < (window or 99)) & ((behind >= 0) | (not causal))
+    layer, plain = ll.Attention(2, causal=causal, window=window), ll.Attention(2)
+    for each in (layer, plain):
+        each(x, value)
+    plain.set_weights(layer.get_weights())
+    assert_same([layer(x, value)], [plain(x, value, attention_mask=visible[None, None])])
+
+
 def test_cross_attention_follows_both_masks_in_a_model_and_decodes(tmp_path):
     tokens, source = keras.Input((None,), dtype="int32"), keras.Input((None,), dtype="int32")
     x, memory = (layers.Embedding(5, n, mask_zero=True)(t) for n, t in ((4, tokens), (3, source)))
