@@ -71,10 +71,13 @@ def sliced_wasserstein_distance(x: Any, y: Any, *, directions: Any = 128, seed: 
         return ops.mean(ops.square(ours - theirs))
     library: Any = np  # It has 64 bits on every backend.
     if n is None or m is None:
-        library, n, m = ops, *(ops.cast(ops.shape(each)[0], widest_integer()) for each in (x, y))
+        ones = (ops.ones_like(each[:, 0], widest_integer()) for each in (x, y))
+        library, ranks = ops, [ops.cumsum(each) for each in ones]
+    else:
+        ranks = [np.arange(count) + 1 for count in (n, m)]
+    n, m = (each[-1] for each in ranks)
     # Counted in steps of 1 / (n m), these are the quantiles at which either set changes sample.
-    ends = library.concatenate([(library.arange(n) + 1) * m, (library.arange(m) + 1) * n])
-    ends = library.sort(ends)
+    ends = library.sort(library.concatenate([ranks[0] * m, ranks[1] * n]))
     widths = as_tensor(ends - library.pad(ends, [(1, 0)])[:-1], dtype)
     gaps = ops.take(ours, (ends - 1) // m, axis=1) - ops.take(theirs, (ends - 1) // n, axis=1)
     return ops.sum(widths * ops.mean(ops.square(gaps), 0)) / as_tensor(n * m, dtype)

@@ -16,7 +16,7 @@ from layers_conform.frameworks.jax import passes
 from layers_conform.frameworks.jax.haste import in_haste
 from layers_conform.frameworks.jax.subject import JaxSubject
 from layers_conform.seam import snippets
-from layers_conform.seam.framework import COTANGENT, Framework, Penalty, Scored
+from layers_conform.seam.framework import COTANGENT, Framework, Penalty, Scored, eager
 from layers_conform.seam.subject import Call, Run, Subject, Tensors, Through
 from layers_specs import Array
 
@@ -72,6 +72,9 @@ class Jax(Framework):
         return passes.stateful(subject, both)(tensors, cotangents)
 
     def usual(self, subject: Subject) -> Run:
+        is_unseeded = subject.object is None and subject.options.get("seed", 0) is None
+        if subject.is_keras and is_unseeded:  # Keras refuses its global generator in a trace.
+            return eager(subject)
         both = passes.jitted_if_possible(subject, functools.partial(passes.both_passes, subject))
         return Through(subject, passes.stateful(subject, both))
 
