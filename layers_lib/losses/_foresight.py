@@ -6,7 +6,6 @@ tokens at a time through the whole vocabulary, and on to their gradient. The bac
 the cotangent that really came, and does the work again only if that is another.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -27,52 +26,58 @@ _MOST_SLABS, SMALLEST_SLAB = 16, 2**19
 _ROUNDINGS = 8  # By which a cotangent may differ from the foreseen one.
 
 
-@dataclasses.dataclass(frozen=True)
-class ForeseeingPasses:
-    """Stands in for the passes of `_vocabulary_chunks`. Its last constant holds the weights."""
+def with_foresight(
+    plain: Callable[..., Any],
+    plain_backward: Callable[..., list[Any]],
+    tensors: Sequence[Any],
+    constants: Sequence[Any],
+    weights: Any,
+) -> Any:
+    """Returns the losses of `plain`, expecting a multiple of `weights` as their cotangent.
 
-    plain_backward: Callable[..., list[Any]]
+    The other arguments are those of `_vocabulary_chunks`, with its backward pass.
+    """
 
-    def forward(self, tensors: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, list[Any]]:
-        (hidden, *wholes), (labels, *shares, weights) = tensors, constants
-        words, depth = wholes[0].shape
-        weights = weights / largest(ops.abs(weights))  # Their scale could underflow a gradient.
-        width = math.ceil(max(SMALLEST_SLAB / depth, words / _MOST_SLABS))
-        slabs = {at: [x[at : at + width] for x in wholes] for at in range(0, words, width)}
-
-        def visit(sums: list[list[Any]], start: Any, size: Any) -> Any:
-            rows = ops.slice(hidden, [start, 0 * start], [size, depth])
-            ids, factors = (ops.slice(x, [start], [size]) for x in (labels, weights))
-            return _some_tokens(rows, ids, factors, slabs, sums, *shares)
-
-        sums, (top, total, gap, d_hidden) = backend.loops.fold(
-            visit,
-            [[ops.zeros_like(x) for x in slab] for slab in slabs.values()],
-            ops.shape(hidden)[0],
-            max(min(depth, _MOST_TOKENS), FEWEST_LOGITS // words),
-            [weights, weights, weights, hidden],
+    def backward(tensors: Any, constants: Any, saved: Sequence[Any], d_losses: Any) -> Any:
+        top, total, foreseen, *gradients = saved
+        factor, fits = _factor_between(foreseen, d_losses)
+        d_both = ops.stack([d_losses / total, -d_losses])
+        return ops.cond(
+            fits,
+            lambda: [factor * gradient for gradient in gradients],
+            lambda: plain_backward(tensors, constants[:-1], [top], d_both),
         )
-        foreseen = ops.stack([weights / total, -weights])
-        joined = [ops.concatenate(list(pieces)) for pieces in zip(*sums, strict=True)]
-        return ops.stack([total, gap]), [top, foreseen, d_hidden, *joined]
 
-    def backward(
-        self, tensors: Sequence[Any], constants: Sequence[Any], saved: Sequence[Any], d_both: Any
-    ) -> Sequence[Any]:
-        count = len(constants)
+    return backend.gradients.with_early_gradient(
+        lambda tensors, constants: plain(tensors, constants[:-1]),
+        _forward,
+        backward,
+        tensors,
+        [*constants, ops.stop_gradient(weights)],
+    )
 
-        def plain(given: Sequence[Any], fixed: Sequence[Any]) -> list[Any]:
-            return self.plain_backward(given[1:], fixed[: count - 1], [fixed[count]], given[0])
 
-        def shortcut(given: Sequence[Any], fixed: Sequence[Any]) -> Any:
-            foreseen, *gradients = fixed[count + 1 :]
-            factor, fits = _factor_between(foreseen, given[0])
-            scaled = lambda: [factor * gradient for gradient in gradients]  # noqa: E731
-            return ops.cond(fits, scaled, lambda: plain(given, fixed))
+def _forward(tensors: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, list[Any]]:
+    (hidden, *wholes), (labels, *shares, weights) = tensors, constants
+    words, depth = wholes[0].shape
+    weights = weights / largest(ops.abs(weights))  # Their scale could underflow a gradient.
+    width = math.ceil(max(SMALLEST_SLAB / depth, words / _MOST_SLABS))
+    slabs = {at: [x[at : at + width] for x in wholes] for at in range(0, words, width)}
 
-        return backend.gradients.by_shortcut(
-            shortcut, plain, [d_both, *tensors], [*constants, *saved]
-        )
+    def visit(sums: list[list[Any]], start: Any, size: Any) -> Any:
+        rows = ops.slice(hidden, [start, 0 * start], [size, depth])
+        ids, factors = (ops.slice(x, [start], [size]) for x in (labels, weights))
+        return _some_tokens(rows, ids, factors, slabs, sums, *shares)
+
+    sums, (top, total, gap, d_hidden) = backend.loops.fold(
+        visit,
+        [[ops.zeros_like(x) for x in slab] for slab in slabs.values()],
+        ops.shape(hidden)[0],
+        max(min(depth, _MOST_TOKENS), FEWEST_LOGITS // words),
+        [weights, weights, weights, hidden],
+    )
+    joined = [ops.concatenate(list(pieces)) for pieces in zip(*sums, strict=True)]
+    return ops.log(total) - gap, [top, total, weights, d_hidden, *joined]
 
 
 def _some_tokens(
@@ -91,7 +96,7 @@ def _some_tokens(
         logits = sum(bias, product(hidden, table, transpose_b=True))
         place, inside = located(labels, start, table.shape[0])
         labelled.append(ops.where(inside, ops.take_along_axis(logits, place[:, None], 1)[:, 0], 0))
-        tops.append(ops.stop_gradient(ops.maximum(largest(logits, 1), floor)))
+        tops.append(ops.maximum(largest(logits, 1), floor))
         shifted = logits - tops[-1][:, None]
         gaps.append(None if off is None else ops.sum(shifted, 1))
         powers.append(ops.exp(shifted))
@@ -121,8 +126,8 @@ def _some_tokens(
 
 def _factor_between(foreseen: Any, actual: Any) -> tuple[Any, Any]:
     """Returns what turns one cotangent into the other, and whether any number does."""
-    counts = foreseen[1] != 0
-    ratios = actual[1] / ops.where(counts, foreseen[1], 1)
+    counts = foreseen != 0
+    ratios = actual / ops.where(counts, foreseen, 1)
     factor = largest(ops.where(counts, ratios, -math.inf))
     slack = _ROUNDINGS * float(np.finfo(dtype_of(actual)).eps) * ops.abs(actual)
     return factor, ops.isfinite(factor) & ops.all(ops.abs(actual - factor * foreseen) <= slack)

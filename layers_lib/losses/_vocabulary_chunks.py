@@ -10,7 +10,7 @@ from keras import ops
 from layers_lib._backends import backend
 from layers_lib._core.dtypes import dtype_of
 from layers_lib._core.tensors import largest, product
-from layers_lib.losses._foresight import ForeseeingPasses, located
+from layers_lib.losses._foresight import located, with_foresight
 
 # `finish(products, *bias)` returns the logits, each from its own product and its word's bias.
 Finish = Callable[..., Any]
@@ -51,13 +51,15 @@ def cross_entropy_in_chunks(
         hidden, table = (ops.pad(x, [[0, 0], [0, 1]]) for x in (hidden, table))
     tensors = [hidden, table, *([] if bias is None else [bias])]
     constants = [labels, on, *([] if off is None else [off])]
-    passes: Any = _Passes(size, finish)
-    can_foresee = backend.gradients.by_shortcut and finish is None and table.shape[0] is not None
-    if can_foresee and weights is not None:
-        passes = ForeseeingPasses(passes.backward)
-        constants.append(ops.stop_gradient(weights))
-    both = backend.gradients.with_gradient(passes.forward, passes.backward, tensors, constants)
-    return ops.log(both[0]) - both[1]
+    passes = _Passes(size, finish)
+
+    def plain(tensors: Sequence[Any], constants: Sequence[Any]) -> Any:
+        both = backend.gradients.with_gradient(passes.forward, passes.backward, tensors, constants)
+        return ops.log(both[0]) - both[1]
+
+    if weights is None or finish is not None or table.shape[0] is None:
+        return plain(tensors, constants)
+    return with_foresight(plain, passes.backward, tensors, constants, weights)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -265,7 +265,9 @@ def test_the_logistic_loss_can_be_differentiated_again_and_in_a_batch():
     found = [*torch.autograd.grad(losses, x, both, retain_graph=True, is_grads_batched=True)[0]]
     for cotangent in (first, second):
         found.append(torch.autograd.grad(losses, x, cotangent, retain_graph=True)[0].mul_(2) / 2)
-    assert_same(found, [*due(first), *due(second)] * 2)
+    once = lambda d: torch.autograd.grad(losses, x, d, retain_graph=True)[0]  # noqa: E731
+    assert torch.equal(once(first), found[2])  # As `gradcheck` demands.
+    assert_same([*found, *torch.vmap(once)(both)], [*due(first), *due(second)] * 3)
 
 
 @only_torch

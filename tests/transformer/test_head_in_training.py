@@ -10,6 +10,7 @@ import layers_lib as ll
 from layers_lib.losses import _foresight, _vocabulary_chunks
 
 pytestmark = pytest.mark.skipif(BACKEND == "jax", reason="JAX's forward pass finds no gradient")
+only_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="is about TensorFlow")
 
 WORDS, SHAPE = 23, (3, 50)  # Three slabs of words and three chunks of positions, the last short.
 HIDDEN, WEIGHTS = normal(*SHAPE, 4), np.maximum(normal(*SHAPE, seed=1) + 1, 0)
@@ -74,7 +75,7 @@ def test_the_logits_are_computed_again_only_for_an_unforeseen_gradient(monkeypat
     assert len(calls) == (0 if is_foreseen else 1)
 
 
-@pytest.mark.parametrize("use", ["mean", "squares"])
+@pytest.mark.parametrize("use", ["mean", pytest.param("squares", marks=pytest.mark.slow)])
 def test_compiled(use):
     head, function = made(), USES[use][0]
     found = gradients(by_the_head(head, function), HIDDEN, head.weights)
@@ -133,6 +134,57 @@ def test_the_slope_of_a_gradient_in_the_weights_of_the_examples():
         return gradients(penalty, WEIGHTS, compiled=False)
 
     assert_same(found(True), found(False))
+
+
+def test_nothing_is_foreseen_where_no_gradient_is_recorded(monkeypatch):
+    monkeypatch.setattr(_foresight, "_forward", None)
+    head = made()
+    head.trainable, x = False, ops.convert_to_tensor(HIDDEN)
+    assert_same(*([way(head, USES["mean"][0])(x)] for way in (by_the_head, by_the_formula)))
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_recomputed(trainable):
+    head = made()
+    head.trainable = trainable
+    ways = by_the_head(head, USES["own sum"][0]), by_the_formula(head, USES["own sum"][0])
+    steps = ll.recompute_grad(ways[0]), ways[1]
+    assert_same(*(gradients(step, HIDDEN, head.weights, compiled=False) for step in steps))
+
+
+@only_tensorflow
+@pytest.mark.parametrize(
+    "derivative", ["tangent", "curvature", pytest.param("penalty", marks=pytest.mark.slow)]
+)
+def test_a_traced_function_is_differentiated_from_outside(derivative):
+    import tensorflow as tf
+
+    head, x = made(), tf.constant(HIDDEN)
+
+    def found(way):
+        loss = way(head, USES["scaled"][0])
+        if derivative == "penalty":
+            traced = tf.function(loss, autograph=False)
+            return [slope(lambda x: ops.sum(slope(traced, x) ** 2), x)]
+        function = loss if derivative == "tangent" else lambda x: slope(loss, x)
+        with tf.autodiff.ForwardAccumulator(x, tf.constant(normal(*x.shape, seed=5))) as forward:
+            y = tf.function(function, autograph=False)(x)
+        return [forward.jvp(y)]
+
+    assert_same(found(by_the_head), found(by_the_formula))
+
+
+@only_tensorflow
+def test_an_empty_batch_of_unknown_size_under_xla():
+    import tensorflow as tf
+
+    head, signature = made(), [tf.TensorSpec([None, 4]), tf.TensorSpec([None], "int32")]
+
+    @tf.function(jit_compile=True, input_signature=signature, autograph=False)
+    def step(x, labels):
+        return slope(lambda x: ops.sum(head(x, labels, training=True)), x)
+
+    assert step(HIDDEN[0, :0], LABELS[0, :0]).shape == (0, 4)
 
 
 def test_a_vectorized_jacobian():

@@ -12,8 +12,6 @@ from layers_lib._backends.jax.recomputation import recording
 
 unrecorded = contextlib.nullcontext
 vjp = jax.vjp
-# Its one use is a loop over examples, which would undo their sharding.
-by_shortcut = None
 
 
 @jax.custom_jvp
@@ -42,6 +40,11 @@ def with_gradient(
 
     custom.defvjp(saving, lambda kept, d_output: (list(backward(*kept, d_output)), None))
     return custom(list(tensors), list(constants))
+
+
+def with_early_gradient(plain: Callable[..., Any], forward: Any, backward: Any, *given: Any) -> Any:
+    """Its one use is a loop over examples, which would undo their sharding."""
+    return plain(*given)
 
 
 def tapped(x: Any, report: Callable[[Any], None]) -> Any:

@@ -13,9 +13,12 @@ Backward = Callable[[Any], Sequence[Any]]
 
 
 def with_derived_gradient(
-    plain: Callable[..., Any], tuned: Callable[..., tuple[Any, Backward]], *inputs: Any
+    plain: Callable[..., Any],
+    tuned: Callable[..., tuple[Any, Backward]],
+    *inputs: Any,
+    constants: Sequence[Any] = (),
 ) -> Any:
-    """Returns `plain(*inputs)`, computed by `tuned` if a gradient tape is recording.
+    """Returns `plain(*constants, *inputs)`, computed by `tuned` if a gradient tape is recording.
 
     Inference and exported models therefore hold only the ordinary ops of `plain`.
 
@@ -24,7 +27,9 @@ def with_derived_gradient(
         tuned: Returns the same value, and a function from its cotangent to those of `inputs`.
             TensorFlow never differentiates either, so they may share whatever they like.
         *inputs: Float tensors: all that the result should be differentiable in.
+        constants: Any other tensors that `plain` uses. `tuned` is not given them.
     """
+    formula, plain = plain, functools.partial(plain, *constants)
     # Forward mode differentiates a custom gradient with tapes disabled, so it gets `plain` too.
     in_forward_mode = functools.partial(for_tangents, plain)
     if private.has_tangent(inputs):
@@ -41,7 +46,13 @@ def with_derived_gradient(
         def derived_backward(*sources: Any) -> tuple[Sequence[Any], Callable[..., Any]]:
             with private.stop_recording():
                 gradients = derived(sources[0])
-            return gradients, lambda *cotangents: _second_order(plain, sources, cotangents)
+                fixed = [tf.identity(x) for x in constants]
+
+            def second_order(*cotangents: Any) -> Sequence[Any]:
+                again = functools.partial(formula, *map(tf.identity, fixed))
+                return _second_order(again, sources, cotangents)
+
+            return gradients, second_order
 
         def backward(d_output: Any) -> Sequence[Any]:
             d_output = tf.convert_to_tensor(d_output)

@@ -42,27 +42,27 @@ def with_gradient(
     return custom(*tensors)
 
 
-def by_shortcut(
-    shortcut: Callable[..., Sequence[Any]],
-    plain: Callable[..., Sequence[Any]],
+def with_early_gradient(
+    plain: Callable[..., Any],
+    forward: Callable[..., tuple[Any, Sequence[Any]]],
+    backward: Callable[..., Sequence[Any]],
     tensors: Sequence[Any],
     constants: Sequence[Any],
-) -> Sequence[Any]:
-    """Returns `plain(tensors, constants)`, from a `shortcut` that has its values but no slopes."""
-    if private.has_tangent(tensors):
-        return plain(tensors, constants)
+) -> Any:
+    """Returns `plain(tensors, constants)`, by `forward` if a backward pass is being recorded.
 
-    @tf.custom_gradient
-    def custom(*given: Any) -> Any:
-        def backward(*d_outputs: Any) -> Any:
-            outputs, pull = vjp(lambda *inputs: list(plain(inputs, constants)), *given)
-            pairs = zip(d_outputs, outputs, strict=True)
-            return pull([tf.zeros_like(y) if d is None else d for d, y in pairs])
+    The passes are as in `with_gradient`, but are never differentiated: higher orders use `plain`.
+    So `forward` may save parts of the gradient itself.
+    """
 
-        with unrecorded():
-            return shortcut([tf.stop_gradient(x) for x in given], constants), backward
+    def tuned(*given: Any) -> tuple[Any, derived.Backward]:
+        output, saved = forward(given, constants)
+        return output, lambda d_output: backward(given, constants, saved, d_output)
 
-    return list(custom(*tensors))
+    def of_all(*given: Any) -> Any:
+        return plain(given[len(constants) :], given[: len(constants)])
+
+    return derived.with_derived_gradient(of_all, tuned, *tensors, constants=constants)
 
 
 def vjp(function: Callable[..., Any], *inputs: Any) -> tuple[Any, Callable[[Any], Sequence[Any]]]:

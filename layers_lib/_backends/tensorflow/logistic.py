@@ -29,4 +29,7 @@ def scores(kernel: Any, parameters: Any, level: Any) -> Any:
             return loss, lambda d_loss: [backward(d_loss)]
         return tf.reshape(loss, [-1]), lambda d_loss: [jacobian * d_loss[:, None]]
 
-    return derived.with_derived_gradient(lambda p: kernel.score(p, level)[0], tuned, parameters)
+    def plain(level: Any, parameters: Any) -> Any:
+        return kernel.score(parameters, level)[0]
+
+    return derived.with_derived_gradient(plain, tuned, parameters, constants=[level])

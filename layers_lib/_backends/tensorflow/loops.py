@@ -73,8 +73,8 @@ def fold(
         if not rest:
             return _loop(visit, state, chunks, size, specs)
     else:
-        size = tf.maximum(tf.minimum(size, count), 1)
-        chunks = tf.maximum(count - 1, 0) // size
+        size = tf.minimum(size, count)  # XLA compiles the body even for no chunks.
+        chunks = tf.maximum(count - 1, 0) // tf.maximum(size, 1)
     state, joined = _loop(visit, state, chunks, size, specs)
     state, last = visit(state, chunks * size, count - chunks * size)
     return state, [tf.concat(pair, 0) for pair in zip(joined, last, strict=True)]

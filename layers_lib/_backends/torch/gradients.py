@@ -80,18 +80,29 @@ def with_gradient(
         return _Custom.apply(forward, backward, constants, *tensors)
 
 
-def by_shortcut(
-    shortcut: Callable[..., Sequence[Any]],
-    plain: Callable[..., Sequence[Any]],
+@torch.compiler.disable  # Or it would count as transformed.
+def with_early_gradient(
+    plain: Callable[..., Any],
+    forward: Callable[..., tuple[Any, Sequence[Any]]],
+    backward: Callable[..., Sequence[Any]],
     tensors: Sequence[Any],
     constants: Sequence[Any],
-) -> Sequence[Any]:
-    is_last_order = can_be_custom(tensors) and not torch.is_grad_enabled()
-    fits = is_last_order and not any(map(is_batched, tensors))
-    return (shortcut if fits else plain)(tensors, constants)
+) -> Any:
+    def either(given: Any, fixed: Any, saved: Any, d_output: Any) -> Sequence[Any]:
+        if torch.is_grad_enabled() or is_batched(d_output):
+            return vjp(lambda *inputs: plain(inputs, fixed), *given)[1](d_output)
+        return backward(given, fixed, saved, d_output)
+
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if is_recorded and can_be_custom(tensors):
+        return with_gradient(forward, either, tensors, constants)
+    return plain(tensors, constants)
 
 
 def vjp(function: Callable[..., Any], *inputs: Any) -> tuple[Any, Callable[[Any], Sequence[Any]]]:
+    if is_transformed():
+        output, pull = torch.func.vjp(function, *inputs)[:2]
+        return output, pull
     is_higher_order = torch.is_grad_enabled()
     with torch.enable_grad():
         sources = [

@@ -29,21 +29,7 @@ def scores(plain: Callable[..., Any], kernel: Any, parameters: Any, level: Any) 
 class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Any, parameters: Any, level: Any) -> Any:
-        (count, depth), wide = parameters.shape, getattr(torch, kernel.wide)
-        groups = kernel.columns(depth, level.shape[1])
-        order = torch.tensor(np.concatenate([*map(np.ravel, groups)]), device=level.device).long()
-        coarse, fine = (x.T[:, None].contiguous() for x in kernel.places(level))
-        # On a CPU, a block's loss and gradient are found while it is in the cache.
-        fitting = _BLOCK_ELEMENTS // depth if parameters.is_cpu else count
-        size, places = (fitting // _SLABS + 1) * _SLABS, order.argsort()
-        losses, jacobian = coarse.new_empty(count), coarse.new_empty(count, depth)
-        for start in range(0, count, size):
-            part = slice(start, start + size)
-            rows = _columns_as_rows(parameters[part].to(wide), order)
-            losses[part] = _loss_leaving_its_gradient(
-                kernel, rows, coarse[..., part], fine[..., part]
-            )
-            jacobian[part] = _rows_as_columns(rows, places)
+        losses, jacobian = _losses_and_jacobian(kernel, parameters, level)
         ctx.kernel, ctx.is_spent = kernel, False
         ctx.save_for_backward(parameters, level, jacobian)
         return losses
@@ -51,13 +37,32 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_loss: Any) -> tuple[None, Any, None]:
         parameters, level, jacobian = ctx.saved_tensors
-        if ctx.is_spent or torch.is_grad_enabled() or is_batched(d_loss):
-            with keras.device(str(d_loss.device)):
+        with keras.device(str(d_loss.device)):
+            if torch.is_grad_enabled() or is_batched(d_loss):
                 _, pull = vjp(lambda x: ctx.kernel.score(x, level)[0], parameters)
-            return None, pull(d_loss)[0], None
+                return None, pull(d_loss)[0], None
+            if ctx.is_spent:
+                _, jacobian = _losses_and_jacobian(ctx.kernel, parameters, level)
         # The Jacobian becomes the gradient. Through `data`, a later pass can still unpack it.
         ctx.is_spent = True
         return None, jacobian.data.mul_(d_loss[:, None]), None
+
+
+def _losses_and_jacobian(kernel: Any, parameters: Any, level: Any) -> tuple[Any, Any]:
+    (count, depth), wide = parameters.shape, getattr(torch, kernel.wide)
+    groups = kernel.columns(depth, level.shape[1])
+    order = torch.tensor(np.concatenate([*map(np.ravel, groups)]), device=level.device).long()
+    coarse, fine = (x.T[:, None].contiguous() for x in kernel.places(level))
+    # On a CPU, a block's loss and gradient are found while it is in the cache.
+    fitting = _BLOCK_ELEMENTS // depth if parameters.is_cpu else count
+    size, places = (fitting // _SLABS + 1) * _SLABS, order.argsort()
+    losses, jacobian = coarse.new_empty(count), coarse.new_empty(count, depth)
+    for start in range(0, count, size):
+        part = slice(start, start + size)
+        rows = _columns_as_rows(parameters[part].to(wide), order)
+        losses[part] = _loss_leaving_its_gradient(kernel, rows, coarse[..., part], fine[..., part])
+        jacobian[part] = _rows_as_columns(rows, places)
+    return losses, jacobian
 
 
 def _columns_as_rows(matrix: Any, order: Any) -> Any:
