@@ -20,9 +20,9 @@ from layers_lib._core.tensors import constant, exact_sum, largest, product
 
 # With as many tokens as the table is deep, their logits take the room of the table's gradient.
 _MOST_TOKENS = 256
-FEWEST_LOGITS = 2**21  # Or a small vocabulary would make many tiny chunks.
+FEWEST_LOGITS = 2**18  # Or a small vocabulary would make many tiny chunks.
 # The table is cut into slabs, so that adding to its gradient needs no second copy of that.
-_MOST_SLABS, SMALLEST_SLAB = 16, 2**19
+_MOST_SLABS, SMALLEST_SLAB = 16, 2**16
 _ROUNDINGS = 8  # By which a cotangent may differ from the foreseen one.
 
 
