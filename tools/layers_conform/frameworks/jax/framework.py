@@ -72,7 +72,7 @@ class Jax(Framework):
         return passes.stateful(subject, both)(tensors, cotangents)
 
     def usual(self, subject: Subject) -> Run:
-        is_unseeded = subject.object is None and subject.options.get("seed", 0) is None
+        is_unseeded = subject.case.spec.declared.random and subject.options.get("seed", 0) is None
         if subject.is_keras and is_unseeded:  # Keras refuses its global generator in a trace.
             return eager(subject)
         both = passes.jitted_if_possible(subject, functools.partial(passes.both_passes, subject))

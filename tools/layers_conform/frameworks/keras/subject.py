@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import keras
 from keras.src.backend.common import masking  # Keras has no public way to attach or read a mask.
+from keras.src.random.seed_generator import global_seed_generator
 
 from layers_conform.cases.axes import known_sizes
 from layers_conform.cases.case import Axis
@@ -198,7 +199,9 @@ class KerasSubject(Subject):
     # For a framework whose gradients need a pure function.
 
     def _all_variables(self) -> list[Any]:
-        seed = self.options.get("seed")
+        seed = self.options.get("seed", 0)
+        if seed is None and self.case.spec.declared.random:
+            seed = global_seed_generator()
         generator = [seed.state] if isinstance(seed, keras.random.SeedGenerator) else []
         return [*getattr(self.object, "variables", []), *generator]
 
