@@ -11,6 +11,7 @@ from layers_conform.cases.reference import evaluate_checked
 from layers_conform.comparing.agreement import compare_outputs
 from layers_conform.comparing.noise import is_noisy
 from layers_conform.comparing.repetition import same_run
+from layers_conform.seam.framework import eager
 from layers_conform.seam.subject import Mode, Observed
 from layers_conform.trial import Trial
 
@@ -40,6 +41,10 @@ def _wide_seeds(trial: Trial, mode: Mode, case: Case) -> None:
     run = mode(subject)
 
     def calls(seed: int) -> list[Observed]:
+        if subject.object is None and subject.options["seed"].state.dtype.endswith("32"):
+            # Keras's generator cannot hold the seed on this backend, so it goes as a number.
+            seeded = (trial.seeded(case, seed + call) for call in range(_CALLS))
+            return [eager(each)(case.inputs, cotangents) for each in seeded]
         if subject.object is None:
             subject.options["seed"].state.assign(keras.random.SeedGenerator(seed).state)
         else:
