@@ -16,7 +16,7 @@ from keras import ops
 
 from layers_lib._backends import backend
 from layers_lib._core.dtypes import dtype_of
-from layers_lib._core.tensors import constant, exact_sum, largest, product
+from layers_lib._core.tensors import exact_sum, largest, product
 
 # With as many tokens as the table is deep, their logits take the room of the table's gradient.
 _MOST_TOKENS = 256
@@ -90,38 +90,32 @@ def _some_tokens(
     off: Any = None,
 ) -> tuple[list[list[Any]], list[Any]]:
     """Returns `sums` plus the slabs' gradients, and each token's top, total, gap and gradient."""
-    floor = constant(np.finfo(dtype_of(hidden)).min, hidden.dtype)  # For a slab of banned words.
-    tops, powers, totals, labelled, gaps = [], [], [], [], []
-    for start, (table, *bias) in slabs.items():
-        logits = sum(bias, product(hidden, table, transpose_b=True))
-        place, inside = located(labels, start, table.shape[0])
-        labelled.append(ops.where(inside, ops.take_along_axis(logits, place[:, None], 1)[:, 0], 0))
-        tops.append(ops.maximum(largest(logits, 1), floor))
-        shifted = logits - tops[-1][:, None]
-        gaps.append(None if off is None else ops.sum(shifted, 1))
+    places = [located(labels, start, slab[0].shape[0]) for start, slab in slabs.items()]
+    logits = [sum(bias, product(hidden, rows, transpose_b=True)) for rows, *bias in slabs.values()]
+    top = functools.reduce(ops.maximum, (largest(each, 1) for each in logits))
+    powers, totals, gaps = [], [], []
+    for place, inside in places:
+        shifted = logits.pop(0) - top[:, None]
+        gaps.append(
+            on * ops.where(inside, ops.take_along_axis(shifted, place[:, None], 1)[:, 0], 0)
+        )
+        gaps += [] if off is None else [off * ops.sum(shifted, 1)]
         powers.append(ops.exp(shifted))
         totals.append(ops.sum(powers[-1], 1))
-    top = functools.reduce(ops.maximum, tops)
-    drops = [each - top for each in tops]
-    total = exact_sum([part * ops.exp(drop) for part, drop in zip(totals, drops, strict=True)])
-    gap = on * (exact_sum(labelled) - top)
+    total = exact_sum(totals)
 
-    tokens = ops.arange(ops.shape(labels)[0], dtype="int32")
-    d_hidden, added = ops.zeros_like(hidden), []
-    for (start, (table, *bias)), drop, own_gap, before in zip(
-        slabs.items(), drops, gaps, sums, strict=True
-    ):
-        d_logits = powers.pop(0) * (ops.exp(drop) * weights / total)[:, None]
-        if off is not None:
-            gap = gap + off * (own_gap + table.shape[0] * drop)
-            d_logits = d_logits - off * weights[:, None]
-        place, inside = located(labels, start, table.shape[0])
-        at_label = ops.where(inside, -on * weights, 0)
-        d_logits = ops.scatter_update(d_logits, ops.stack([tokens, place], 1), at_label, "add")
-        d_hidden = d_hidden + d_logits @ table
-        found = [product(d_logits, hidden, transpose_a=True), *(ops.sum(d_logits, 0) for _ in bias)]
+    # The logits' gradient is `factors * excess`. The factors go on the smaller side of a product.
+    factors, tokens = (weights / total)[:, None], ops.arange(ops.shape(labels)[0], dtype="int32")
+    weighted, d_hidden, added = hidden * factors, ops.zeros_like(hidden), []
+    for (rows, *bias), (place, inside), before in zip(slabs.values(), places, sums, strict=True):
+        excess = powers.pop(0) if off is None else powers.pop(0) - off * total[:, None]
+        at_label = ops.where(inside, -on * total, 0)
+        excess = ops.scatter_update(excess, ops.stack([tokens, place], 1), at_label, "add")
+        d_hidden = d_hidden + excess @ rows
+        found = [product(excess, weighted, transpose_a=True)]
+        found += [product(factors, excess, transpose_a=True)[0] for _ in bias]
         added.append([old + new for old, new in zip(before, found, strict=True)])
-    return added, [top, total, gap, d_hidden]
+    return added, [top, total, exact_sum(gaps), d_hidden * factors]
 
 
 def _factor_between(foreseen: Any, actual: Any) -> tuple[Any, Any]:

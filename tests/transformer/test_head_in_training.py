@@ -75,11 +75,14 @@ def test_the_logits_are_computed_again_only_for_an_unforeseen_gradient(monkeypat
     assert len(calls) == (0 if is_foreseen else 1)
 
 
-@pytest.mark.parametrize("use", ["mean", pytest.param("squares", marks=pytest.mark.slow)])
-def test_compiled(use):
-    head, function = made(), USES[use][0]
-    found = gradients(by_the_head(head, function), HIDDEN, head.weights)
-    assert_same(found, gradients(by_the_formula(head, function), HIDDEN, head.weights))
+@only_tensorflow
+@pytest.mark.parametrize("use", ["mean", "squares"])
+def test_in_a_graph(use):
+    import tensorflow as tf
+
+    head, x, function = made(), tf.constant(HIDDEN), USES[use][0]
+    step = tf.function(lambda x: slope(by_the_head(head, function), x), autograph=False)
+    assert_same([step(x)], [slope(by_the_formula(head, function), x)])
 
 
 def test_no_weight_gives_no_gradient():
@@ -178,7 +181,13 @@ def test_a_traced_function_is_differentiated_from_outside(derivative):
 def test_an_empty_batch_of_unknown_size_under_xla():
     import tensorflow as tf
 
-    head, signature = made(), [tf.TensorSpec([None, 4]), tf.TensorSpec([None], "int32")]
+    class OwnCall(keras.layers.ReversibleEmbedding):  # It runs on chunks of the positions.
+        def call(self, inputs, reverse=False):
+            return super().call(inputs, reverse)
+
+    head = ll.CrossEntropyHead(WORDS, embedding=OwnCall(WORDS, 4))
+    head.build((None, 4))
+    signature = [tf.TensorSpec([None, 4]), tf.TensorSpec([None], "int32")]
 
     @tf.function(jit_compile=True, input_signature=signature, autograph=False)
     def step(x, labels):

@@ -54,6 +54,8 @@ def with_early_gradient(
     The passes are as in `with_gradient`, but are never differentiated: higher orders use `plain`.
     So `forward` may save parts of the gradient itself.
     """
+    if private.in_xla_context():  # It would hold the buffers of both ways to the gradient.
+        return plain(tensors, constants)
 
     def tuned(*given: Any) -> tuple[Any, derived.Backward]:
         output, saved = forward(given, constants)
