@@ -45,6 +45,17 @@ def can_be_custom(tensors: Sequence[Any]) -> bool:
     return not (has_tangent or is_transformed())
 
 
+def expects_backward(tensors: Sequence[Any]) -> bool:
+    """Whether a plain backward pass is being recorded, for which the forward one may work ahead."""
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return is_recorded and can_be_custom(tensors)
+
+
+def needs_the_formula(cotangent: Any) -> bool:
+    """Whether this backward pass is differentiated or batched, so that such work is of no use."""
+    return torch.is_grad_enabled() or is_batched(cotangent)
+
+
 class _Custom(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: Any, backward: Any, constants: Any, *tensors: Any) -> Any:
@@ -89,12 +100,11 @@ def with_early_gradient(
     constants: Sequence[Any],
 ) -> Any:
     def either(given: Any, fixed: Any, saved: Any, d_output: Any) -> Sequence[Any]:
-        if torch.is_grad_enabled() or is_batched(d_output):
+        if needs_the_formula(d_output):
             return vjp(lambda *inputs: plain(inputs, fixed), *given)[1](d_output)
         return backward(given, fixed, saved, d_output)
 
-    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if is_recorded and can_be_custom(tensors):
+    if expects_backward(tensors):
         return with_gradient(forward, either, tensors, constants)
     return plain(tensors, constants)
 

@@ -12,16 +12,14 @@ import keras
 import numpy as np
 import torch
 
-from layers_lib._backends.torch.gradients import can_be_custom, vjp
-from layers_lib._backends.torch.tensors import is_batched
+from layers_lib._backends.torch.gradients import expects_backward, needs_the_formula, vjp
 
 _BLOCK_ELEMENTS = 800_000
 _SLABS = 32  # A block is transposed in this many parts, which the threads share.
 
 
 def scores(plain: Callable[..., Any], kernel: Any, parameters: Any, level: Any) -> Any:
-    is_trained = parameters.requires_grad and torch.is_grad_enabled()
-    if not (is_trained and can_be_custom([parameters])):
+    if not expects_backward([parameters]):
         return plain(kernel, parameters, level)
     return _Scores.apply(kernel, parameters, level)
 
@@ -38,7 +36,7 @@ class _Scores(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Any) -> tuple[None, Any, None]:
         parameters, level, jacobian = ctx.saved_tensors
         with keras.device(str(d_loss.device)):
-            if torch.is_grad_enabled() or is_batched(d_loss):
+            if needs_the_formula(d_loss):
                 _, pull = vjp(lambda x: ctx.kernel.score(x, level)[0], parameters)
                 return None, pull(d_loss)[0], None
             if ctx.is_spent:

@@ -36,7 +36,7 @@ def _known_options() -> dict[str, Any]:
 
 def _shared_contexts() -> Iterator[Any]:
     """JAX makes an MLIR context for each program, which takes longer than compiling a small one."""
-    fresh = iter(_new_context, None)
+    fresh = iter(_new_context, None)  # No generator: two threads may ask at once.
     return itertools.chain.from_iterable(
         map(itertools.repeat, fresh, itertools.repeat(_PROGRAMS_IN_A_CONTEXT))
     )
