@@ -7,7 +7,6 @@ The first writes sample.txt. The second writes a checkpoint that Transformers lo
 metrics.json. Run it again to resume.
 """
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import ml_dtypes
 import numpy as np
 from absl import flags
 from absl.flags import FLAGS
@@ -70,6 +70,7 @@ SHARED: dict[str, Any] = {
     "attention_dropout": 0.0,
     "tie_word_embeddings": False,
     "eos_token_id": 2,
+    "quantization_config": None,
 }
 MISTRAL = SHARED | {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
 FAMILIES = {
@@ -93,7 +94,18 @@ FIXED = {
     "sliding_window": None,
     "partial_rotary_factor": 1,
 }
-FIXED |= {"rope_interleaved": False, "router_jitter_noise": 0, "quantization_config": None}
+FIXED |= {"rope_interleaved": False, "router_jitter_noise": 0}
+# Of a `quantization_config`: 8-bit floats with a scale for each block. The file shows the rest.
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "expert_dtype": "fp8"}
+OF_FP8 = {"weight_block_size", "fmt", "scale_fmt", "dequantize", "ignored_layers"}
+OF_FP8 |= {"modules_to_convert", "modules_to_not_convert"}
+EIGHT_BITS = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
 # Those that change no logit.
 NOTES = {"model_type", "architectures", "_name_or_path", "transformers_version", "is_llama_config"}
 NOTES |= {"transformers.js_config", "dtype", "torch_dtype", "bos_token_id", "pad_token_id"}
@@ -148,6 +160,11 @@ def read_config(folder: Path) -> Any:
         raise ExampleError(
             f"{path} has hidden_act={config.hidden_act!r}, which is not implemented."
         )
+    for name, value in (config.quantization_config or {}).items():
+        if name not in OF_FP8 and (name, value) not in FP8.items():
+            raise ExampleError(
+                f"{path} has a quantization_config with {name}={value!r}, which is not implemented."
+            )
     return config
 
 
@@ -309,56 +326,72 @@ def sources(model: LanguageModel) -> Iterator[Source]:
         yield Source(mixer.output_kernel, [[f"{e}.w2.weight"] for e in experts])
 
 
-@contextlib.contextmanager
-def stored_tensors(folder: Path) -> Iterator[dict[str, Any]]:
-    """Yields the open file of each tensor, by the tensor's name."""
-    import safetensors
+class Tensors:
+    """A checkpoint's tensors, which are read when they are asked for."""
 
-    names, index = ["model.safetensors"], folder / "model.safetensors.index.json"
-    if index.exists() and not (folder / names[0]).exists():
-        names = sorted({*read_json(index).get("weight_map", {}).values()})
-    files: dict[str, Any] = {}
-    with contextlib.ExitStack() as stack:
+    def __init__(self, folder: Path) -> None:
+        import safetensors
+
+        names, index = ["model.safetensors"], folder / "model.safetensors.index.json"
+        if index.exists() and not (folder / names[0]).exists():
+            names = sorted({*read_json(index).get("weight_map", {}).values()})
+        self.headers: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
         for path in (folder / name for name in names):
             try:
-                file = stack.enter_context(safetensors.safe_open(path, "numpy"))
+                with safetensors.safe_open(path, "numpy") as file:
+                    for name in file.offset_keys():
+                        found = file.get_slice(name)
+                        self.headers[name] = path, found.get_dtype(), tuple(found.get_shape())
             except (OSError, safetensors.SafetensorError) as error:
                 raise ExampleError(f"Cannot read {path}: {error}") from error
-            files |= dict.fromkeys(file.keys(), file)
-        yield files
+        self.in_8_bits = {name for name, each in self.headers.items() if each[1] in EIGHT_BITS}
+        self.raw = functools.cache(lambda path: dict(safetensors.deserialize(path.read_bytes())))
+        self.opened = functools.cache(lambda path: safetensors.safe_open(path, "numpy"))
+
+    def read(self, name: str, shape: Sequence[int]) -> Any:
+        path, kind, sizes = self.headers[name]
+        if kind not in ("F64", "F32", "F16", "BF16", *EIGHT_BITS) or sizes != tuple(shape):
+            raise ExampleError(
+                f"{name} is {kind}{sizes}, where floats of 8 to 64 bits, {shape}, are due."
+            )
+        if kind not in EIGHT_BITS:
+            return self.opened(path).get_tensor(name)
+        # safetensors gives these to NumPy only as bytes.
+        values = np.frombuffer(self.raw(path)[name]["data"], EIGHT_BITS[kind])
+        return values.reshape(shape).astype(np.float32)
+
+    def scales(self, name: str, shape: Sequence[int], block: Any) -> Any:
+        """Returns the factor of each entry of a matrix. With no `block`, all have the same."""
+        if block is None:
+            return self.read(name, () if self.headers[name][2] == () else (1, 1))
+        blocks = [np.arange(size) // step for size, step in zip(shape, block, strict=True)]
+        return self.read(name, tuple(int(each[-1]) + 1 for each in blocks))[np.ix_(*blocks)]
 
 
 def load_weights(model: LanguageModel, folder: Path) -> None:
-    wanted = list(sources(model))
-    with stored_tensors(folder) as files:
-        if model.head.embedding and files.keys() & TIED == {"lm_head.weight"}:
-            wanted[0] = Source(wanted[0].variable, [["lm_head.weight"]])
-        names = {name for source in wanted for row in source.names for name in row}
-
-        def read(name: str, shape: Sequence[int]) -> Any:
-            found = files[name].get_slice(name)
-            kind, sizes = found.get_dtype(), tuple(found.get_shape())
-            if kind not in ("F64", "F32", "F16", "BF16") or sizes != tuple(shape):
-                raise ExampleError(
-                    f"{name} is {kind}{sizes}, where floats of 16 to 64 bits, {shape}, are due."
-                )
-            return files[name].get_tensor(name)
-
-        if missing := sorted(names - files.keys()):
-            raise ExampleError(f"{folder} lacks the weight {missing[0]}.")
-        for name in sorted(files.keys() - names):
-            is_tied = name == "lm_head.weight" and np.array_equal(
-                *(read(n, model.embedding.embeddings.shape) for n in TIED)
-            )
-            if not (is_tied or name.endswith("rotary_emb.inv_freq")):  # Both only repeat others.
-                raise ExampleError(
-                    f"{folder} has the weight {name}, which its config does not use."
-                )
-        for source in wanted:
-            value = np.empty(source.variable.shape, source.variable.dtype)
-            for name, part in source.parts(value).items():
-                part[...] = read(name, part.shape)
-            source.variable.assign(value)
+    wanted, tensors = list(sources(model)), Tensors(folder)
+    stored, quantization = tensors.headers.keys(), read_config(folder).quantization_config
+    if model.head.embedding and stored & TIED == {"lm_head.weight"}:
+        wanted[0] = Source(wanted[0].variable, [["lm_head.weight"]])
+    names = {name for source in wanted for row in source.names for name in row}
+    scales = {name: f"{name}_scale_inv" for name in names & tensors.in_8_bits if quantization}
+    names |= {*scales.values()}
+    if missing := sorted(names - stored):
+        raise ExampleError(f"{folder} lacks the weight {missing[0]}.")
+    for name in sorted(stored - names):
+        is_tied = name == "lm_head.weight" and np.array_equal(
+            *(tensors.read(n, model.embedding.embeddings.shape) for n in TIED)
+        )
+        if not (is_tied or name.endswith("rotary_emb.inv_freq")):  # Both only repeat others.
+            raise ExampleError(f"{folder} has the weight {name}, which its config does not use.")
+    for source in wanted:
+        value = np.empty(source.variable.shape, source.variable.dtype)
+        for name, part in source.parts(value).items():
+            part[...] = tensors.read(name, part.shape)
+            if name in scales:
+                block = quantization.get("weight_block_size", (128, 128))
+                part[...] *= tensors.scales(scales[name], part.shape, block)
+        source.variable.assign(value)
 
 
 def load_model(folder: Path) -> LanguageModel:
@@ -384,7 +417,8 @@ def save_model(model: LanguageModel, original: Path, folder: Path) -> None:
     tensors = {name: np.ascontiguousarray(part) for each in parts for name, part in each}
     with harness.atomically(folder / "model.safetensors") as path:
         save_file(tensors, path, {"format": "pt"})
-    config = {k: v for k, v in read_json(original / "config.json").items() if k != "torch_dtype"}
+    given = read_json(original / "config.json")
+    config = {k: v for k, v in given.items() if k not in ("torch_dtype", "quantization_config")}
     harness.write_json(folder / "config.json", config | {"dtype": "float32"})
     for name in (name for name in COMPANIONS if (original / name).exists()):
         with harness.atomically(folder / name) as path:
@@ -582,8 +616,7 @@ def main() -> None:
         limit = config.max_position_embeddings
         raise ExampleError(f"--length={FLAGS.length} is past the model's length, {limit}.")
     folder = fetched(FLAGS.model, ["model*.safetensors", "model.safetensors.index.json"])
-    with stored_tensors(folder):  # A missing file is named before the output directory is claimed.
-        pass
+    Tensors(folder)  # A missing file is named before the output directory is claimed.
 
     def sample(model: LanguageModel) -> None:
         write_sample(model, tokenizer, prompt or [], ends, output / "sample.txt")

@@ -8,7 +8,7 @@ import tiny_checkpoints
 import tokenizers
 from example_runs import contents, metrics_in, run
 from safetensors.numpy import load_file, save_file
-from tiny_checkpoints import TOKENS, VARIANTS, assert_same_as_transformers, theirs
+from tiny_checkpoints import TOKENS, VARIANTS, assert_same_as_transformers, theirs, torch
 
 from layers_lib.examples import language_model
 from layers_lib.examples.harness import training
@@ -27,6 +27,41 @@ def stored(tmp_path_factory):
 )
 def test_logits_and_greedy_tokens_are_those_of_transformers(variant, tmp_path):
     assert_same_as_transformers(language_model, tiny_checkpoints.write(tmp_path, variant))
+
+
+@pytest.mark.parametrize("dtype", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"])
+def test_floats_of_8_bits(dtype, stored, tmp_path):
+    folder = shutil.copytree(stored, tmp_path / "model")
+    tiny_checkpoints.in_8_bits(folder, getattr(torch, f"float8_{dtype}"))
+    due = tiny_checkpoints.logits(theirs(folder), TOKENS)
+    found = language_model.load_model(folder)(TOKENS)
+    np.testing.assert_allclose(found, due, 0, 2e-5 * abs(due).max())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variant", "scales"), [("qwen3", "float32"), ("mixtral", "float8_e8m0fnu")]
+)
+def test_floats_of_8_bits_with_scales(variant, scales, tmp_path):
+    folder, saved = tiny_checkpoints.write(tmp_path / "model", variant), tmp_path / "saved"
+    tiny_checkpoints.in_8_bits(folder, torch.float8_e4m3fn, (4, 8), getattr(torch, scales))
+    assert_same_as_transformers(language_model, folder)
+    saved.mkdir()
+    language_model.save_model(language_model.load_model(folder), folder, saved)
+    assert "quantization_config" not in (saved / "config.json").read_text()
+    np.testing.assert_allclose(
+        *(tiny_checkpoints.logits(theirs(f), TOKENS) for f in (saved, folder)), 0, 1e-5
+    )
+
+
+def test_the_last_block_of_a_scale_may_be_cut_short(stored, tmp_path):
+    """Transformers refuses such sizes on a CPU."""
+    folder = shutil.copytree(stored, tmp_path / "model")
+    tiny_checkpoints.in_8_bits(folder, torch.float8_e4m3fn, (5, 7))
+    for found, due in zip(
+        *(language_model.load_model(f).get_weights() for f in (folder, stored)), strict=True
+    ):
+        np.testing.assert_allclose(found, due, rtol=1 / 16, atol=2**-10)  # One rounding.
 
 
 @pytest.mark.slow
@@ -116,6 +151,17 @@ def with_weights(**changes):
     return change
 
 
+def scaled_then(**changes):
+    return lambda f: with_config(**changes)(
+        tiny_checkpoints.in_8_bits(f, torch.float8_e5m2, (4, 8))
+    )
+
+
+def unscaled(folder):
+    tiny_checkpoints.in_8_bits(folder, torch.float8_e5m2)
+    with_config(quantization_config={"quant_method": "fp8"})(folder)
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -134,6 +180,11 @@ def with_weights(**changes):
             ),
             "repetition_penalty=2",
         ),
+        (with_config(quantization_config={"quant_method": "awq"}), "quant_method='awq'"),
+        (with_config(quantization_config={"activation_scheme": "static"}), "scheme='static'"),
+        (scaled_then(quantization_config=None), "weight_scale_inv, which its config does not use"),
+        (scaled_then(quantization_config={"quant_method": "fp8"}), "scale_inv is F32(8, 2)"),
+        (unscaled, "lacks the weight model.layers.0.mlp.down_proj.weight_scale_inv"),
         (with_weights(extra=np.ones(1)), "the weight extra"),
         (with_weights(**{"model.norm.weight": None}), "lacks the weight model.norm.weight"),
         (with_weights(**{"model.norm.weight": np.ones(16, np.int8)}), "model.norm.weight is I8"),

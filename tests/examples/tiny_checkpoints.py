@@ -1,11 +1,14 @@
 """Small random checkpoints that Transformers writes, and its results on them."""
 
+import json
+
 import numpy as np
 import tokenizers
 from kernel_inputs import needs
 
-needs("torch", "transformers")
+needs("torch", "transformers", "accelerate")
 
+import safetensors.torch  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
 
@@ -62,8 +65,29 @@ def write(folder, variant):
     return folder
 
 
+def in_8_bits(folder, dtype, block=None, scale_dtype=torch.float32):
+    """Rewrites the matrices of the blocks. With a `block`, each such piece gets its own scale."""
+    for path in folder.glob("*.safetensors"):
+        tensors = safetensors.torch.load_file(path)
+        for name in [name for name in tensors if name.endswith(("_proj.weight", "w1.weight"))]:
+            weight = tensors[name].float()
+            if block:
+                grid = [-(-size // step) for size, step in zip(weight.shape, block, strict=True)]
+                scales = (2 ** (-6 * torch.rand(grid))).to(scale_dtype)
+                tensors[f"{name}_scale_inv"] = scales
+                weight /= scales.float().kron(torch.ones(block))[: len(weight), : weight.shape[1]]
+            tensors[name] = weight.to(dtype)
+        safetensors.torch.save_file(tensors, path, {"format": "pt"})
+    if block:
+        config = json.loads((folder / "config.json").read_text())
+        options = transformers.FineGrainedFP8Config(weight_block_size=block).to_dict()
+        (folder / "config.json").write_text(json.dumps(config | {"quantization_config": options}))
+    return folder
+
+
 def theirs(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model.float()  # Of an 8-bit checkpoint, it leaves some weights in bfloat16.
 
 
 @torch.no_grad()
