@@ -30,6 +30,17 @@ def part_of_sum(total: Any) -> Any:
 
 
 @specialized("replicas")
-def from_each_replica(own: Any) -> Any:
-    """Stacks the replicas' matrices, which have no gradient."""
+def is_shared(tensor: Any) -> bool:
+    """Whether other replicas hold the rest of the batch."""
+    return False
+
+
+@specialized("replicas")
+def from_each_replica(own: Any, instead: str) -> Any:
+    """Stacks the replicas' matrices. Each one's gradient comes from the losses of all.
+
+    Args:
+        own: This replica's.
+        instead: What users can do where the other replicas cannot be reached, for the error.
+    """
     return own[None]

@@ -176,7 +176,7 @@ class MixtureOfExperts(keras.layers.Layer):
     def _add_balance(self, probabilities: Any, chosen: Any, real: Any) -> None:
         is_chosen = ops.any(chosen[..., None] == ops.arange(self.experts, dtype="int32"), 1)
         counts = ops.sum(ops.cast(is_chosen, real.dtype) * real, 0, keepdims=True)
-        counts = ops.sum(from_each_replica(ops.stop_gradient(counts)), 0)
+        counts = ops.sum(from_each_replica(ops.stop_gradient(counts), "use `balance=0`"), 0)
         loads = counts / ops.maximum(ops.sum(counts), 1)
         total = ops.sum(probabilities * loads * real) * (self.balance * self.experts)
         self.add_loss(mean_to_add(total, ops.sum(real)))

@@ -51,9 +51,9 @@ class ConvBlock(LayerWithLayout):
         norm: `"layer"` for `LayerNorm`, `"rms"` for `RMSNorm`,
             `"group"` for `GroupNorm` with its 8 groups, `"instance"`
             for `InstanceNorm`, `"batch"` for Keras's `BatchNormalization`, a layer, or `None`. Each
-            convolution gets a new layer with the same config and the block's dtype policy. Keras's
-            batch norm keeps moving statistics for each replica, and its batch statistics span all
-            steps, so with it a block is causal only at inference.
+            convolution gets a new layer with the same config and the block's dtype policy. In
+            training, the statistics of `"batch"` span the real positions of all replicas. They
+            span all steps too, so with it a block is causal only at inference.
         activation: A Keras activation, by name or as a callable. A layer is copied as `norm` is.
         activate_first: Whether the first convolution also has the activation before it.
         kernel_initializer: Gives each kernel its first values, as in Keras.

@@ -11,9 +11,8 @@ from keras import ops
 from layers_lib._backends import specialized
 from layers_lib._backends.private_keras.attachments import get_mask
 from layers_lib._core.masks import with_mask
-from layers_lib._core.replicas import from_each_replica
-from layers_lib._core.shapes import shape_of
-from layers_lib._core.tensors import as_tensor, leading, nan_unless, passed
+from layers_lib._core.tensors import as_tensor, nan_unless, passed
+from layers_lib.normalization._moments import own_moments, pooled
 
 
 def all_steps(inputs: Any, mask: Any, depth: int) -> tuple[Any, Any]:
@@ -45,30 +44,13 @@ def pooled_moments(
         like: A vector with an entry for each unit, in the dtype to use.
     """
     nothing = ops.stack([ops.zeros_like(like)] * 3)
-    branches = lambda: _moments(*outputs(), like), lambda: nothing
-    own = branches[0]() if wanted is True else ops.cond(wanted, *branches)
-    counts, means, variances = ops.unstack(from_each_replica(ops.stop_gradient(own)), 3, axis=1)
-    count = ops.sum(counts, 0)
-    shares = counts / ops.maximum(count, 1)
-    mean = ops.sum(shares * means, 0)
-    return count, mean, ops.sum(shares * (variances + ops.square(means - mean)), 0)
 
+    def measured() -> Any:
+        values, mask = outputs()
+        return own_moments(ops.cast(values, like.dtype), mask, like.shape[0])
 
-def _moments(values: Any, mask: Any, like: Any) -> Any:
-    values = ops.cast(values, like.dtype)
-    real = ops.ones_like(values[..., :1], "bool")
-    if mask is not None:
-        real = real & leading("mask", ops.cast(mask, "bool"), shape_of(values))
-
-    def total(x: Any) -> Any:
-        return ops.sum(ops.where(real, x, 0), list(range(values.ndim - 1)))
-
-    count = total(ops.ones_like(values))
-    mean = total(values) / ops.maximum(count, 1)
-    # This takes out the first sum's rounding.
-    mean = mean + total(values - mean) / ops.maximum(count, 1)
-    variance = total(ops.square(values - mean)) / ops.maximum(count, 1)
-    return ops.reshape(ops.stack([count, mean, variance]), [3, like.shape[0]])
+    own = measured() if wanted is True else ops.cond(wanted, measured, lambda: nothing)
+    return pooled(ops.stop_gradient(own), "give `WeightNorm` `data_init=False`")
 
 
 @specialized("loops")

@@ -11,6 +11,7 @@ from layers_lib._backends.private_keras.attachments import set_mask
 from layers_lib._core.layout import CHANNELS_LAST, Layout
 from layers_lib._core.templates import Probe, Template, copy_of, in_isolation
 from layers_lib._core.tensors import as_tensor
+from layers_lib.normalization._batch import BatchNormalization
 from layers_lib.normalization.group_normalization import GroupNorm, InstanceNorm
 from layers_lib.normalization.layer_normalization import LayerNorm
 from layers_lib.normalization.rms_normalization import RMSNorm
@@ -20,11 +21,12 @@ _NORMS = {
     "rms": RMSNorm,
     "group": GroupNorm,
     "instance": InstanceNorm,
-    "batch": keras.layers.BatchNormalization,
+    "batch": BatchNormalization,
 }
 _POOLING_NORMS = (GroupNorm, InstanceNorm, keras.layers.GroupNormalization)
 _NORMS_WITH_AN_AXIS = (
     *_NORMS.values(),
+    keras.layers.BatchNormalization,
     keras.layers.GroupNormalization,
     keras.layers.LayerNormalization,
     keras.layers.RMSNormalization,

@@ -21,8 +21,12 @@ def results(rows=slice(None)):
     embedding = layers.Embedding(8, 8, mask_zero=True, name="embedding")
     x = ll.WeightNorm(ll.Conv(8, 2, padding="causal"))(embedding(tokens))
     parts = ll.Attention(2, causal=True, rotary={}), ll.MixtureOfExperts(3, 4, balance=1)
-    x = ll.RecomputeStack([*map(ll.Residual, parts)])(x)
-    x = ll.ReversibleStack([[ll.Residual(ll.FeedForward(4)) for _ in "fg"] for _ in range(2)])(x)
+    x = ll.ConvBlock(8, kernel_sizes=[2], norm="batch")(x)
+    x = ll.RecomputeStack([*map(ll.Residual, parts), ll.Residual(ll.FeedForward(4), norm="batch")])(
+        x
+    )
+    blocks = [[ll.Residual(ll.FeedForward(4), norm=n) for n in ("layer", "batch")] for _ in "ab"]
+    x = ll.ReversibleStack(blocks)(x)
     head = ll.CrossEntropyHead(8, embedding=embedding, chunk_size=4)
     model = keras.Model(
         [tokens, labels], [*(layers.Dense(8)(x) for _ in "ab"), head(x, labels=labels)]

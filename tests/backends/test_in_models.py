@@ -218,9 +218,7 @@ def test_axes_that_torch_compile_has_made_symbolic():
 
 ON_ANOTHER = """
 import sys, keras, numpy as np, layers_lib
-# On PyTorch, Keras stores an optimizer class that runs on no other backend.
-model = keras.saving.load_model(sys.argv[1] + "/a.keras", compile=False)
-model.compile(keras.optimizers.SGD(0.1), "mse")
+model = keras.saving.load_model(sys.argv[1] + "/a.keras")
 inputs = np.load(sys.argv[1] + "/x.npy")
 outputs = model.predict_on_batch(inputs)
 model.train_on_batch(inputs, inputs)
@@ -240,7 +238,7 @@ def test_a_model_stored_here_trains_on_elsewhere(other, tmp_path):
     ]
     stack = ll.RecomputeStack([ll.Residual(part) for part in parts[:3]])
     model, x = keras.Sequential([keras.Input((5, 4)), stack, parts[3]]), normal(2, 5, 4)
-    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.compile(keras.optimizers.AdamW(0.01, epsilon=1e-3), "mse")
     model.train_on_batch(x, x)
     model.save(tmp_path / "a.keras")
     np.save(tmp_path / "x", x)

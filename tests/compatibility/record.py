@@ -129,6 +129,7 @@ def trained_model():
     pixels = keras.Input((4, 2))
     x = ll.WeightNorm(ll.Conv(4, 2, padding="causal"))(pixels)
     x = ll.Conv(4, 3, kernel_constraint=ll.ZeroMean())(x)
+    x = ll.ConvBlock(4, kernel_sizes=[1], norm="batch").layers[-1](x)  # Taken out of its block.
     model = ll.recompute_model(keras.Model(pixels, [ll.Conv(6, 1)(x), ll.Conv(8, 1)(x)]))
     model.compile(
         "adam",

@@ -1,11 +1,13 @@
-"""`replicas` holds a mean to the real positions of the whole batch."""
+"""`replicas` holds means and statistics to the real positions of the whole batch."""
 
+import keras
 import numpy as np
 import pytest
 import shared_batches
 import tensorflow as tf
 
 import layers_lib as ll
+from layers_lib.normalization import templates
 
 
 @pytest.mark.slow
@@ -19,6 +21,23 @@ import layers_lib as ll
 )
 def test_a_mean_of_means_is_caught(judge, target, spec, saying):
     result = judge(spec, "replicas", target)
+    assert result.status == "failed"
+    assert saying in result.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("norm", "saying"),
+    [
+        (keras.layers.BatchNormalization, "The output"),
+        (shared_batches.SynchronizedWithoutMasks, "The output"),
+        (shared_batches.GradientStaysHome, "gradient"),
+        (shared_batches.StateStaysHome, "moving_mean"),
+    ],
+)
+def test_statistics_of_one_replica_are_caught(judge, norm, saying, monkeypatch):
+    monkeypatch.setitem(templates._NORMS, "batch", norm)
+    result = judge("ConvBlock", "replicas", ll.ConvBlock)
     assert result.status == "failed"
     assert saying in result.message
 

@@ -283,3 +283,24 @@ def test_a_batch_that_xla_takes_in_pieces_trains_as_a_whole(monkeypatch, shape, 
     assert "SplitV" in {op.type for op in compiled.graph.get_operations()}
     for found, expected in zip(compiled(x), step(x), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda norm: ll.ConvBlock(2, kernel_sizes=[1, 1], norm=norm),
+        lambda norm: ll.Residual(keras.layers.Dense(2), norm=norm),
+        lambda norm: ll.Attention(1, qk_norm=norm),
+    ],
+    ids=["ConvBlock", "Residual", "Attention"],
+)
+def test_batch_norm_by_name_and_kerass_own_share_weight_files(make, tmp_path):
+    def model(norm):
+        return keras.Sequential([keras.Input((3, 2)), make(norm)])
+
+    stock, ours = model(keras.layers.BatchNormalization()), model("batch")
+    stock.set_weights([np.random.uniform(1, 2, each.shape) for each in stock.weights])
+    stock.save_weights(tmp_path / "a.weights.h5")
+    ours.load_weights(tmp_path / "a.weights.h5")
+    for found, due in zip(ours.get_weights(), stock.get_weights(), strict=True):
+        np.testing.assert_array_equal(found, due)

@@ -62,6 +62,14 @@ def test_what_is_being_saved(tmp_path):
     assert keras_files.sublayers(model) == model.layers
 
 
+def test_a_class_stored_as_a_public_one():
+    class Faster(keras.optimizers.SGD):
+        pass
+
+    keras_files.store_as(Faster, keras.optimizers.SGD)
+    assert type(deserialize(serialize(Faster()))) is keras.optimizers.SGD
+
+
 def test_shared_ids():
     early, late, neither = (layers.Identity() for _ in range(3))
     with keras_files.fresh_sharing_scope():

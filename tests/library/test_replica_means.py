@@ -83,6 +83,65 @@ def test_head_in_fit(options, mirrored):
     assert_as_on_one_device(mirrored, lambda: with_head(**options), (TOKENS, LABELS, WEIGHTS))
 
 
+def batch_normalized():
+    return ll.Residual(ll.ConvBlock(6, kernel_sizes=[2], norm="batch"), norm="batch")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("block", "masked"),
+    [
+        (batch_normalized, False),
+        (lambda: ll.RecomputeStack([batch_normalized(), batch_normalized()]), True),
+        (
+            lambda: ll.ReversibleStack(
+                [[ll.Residual(ll.FeedForward(2), norm="batch") for _ in "fg"]]
+            ),
+            True,
+        ),
+    ],
+    ids=["plain", "recomputed", "reversible"],
+)
+def test_batch_norm_in_fit(block, masked, mirrored):
+    keras.config.set_dtype_policy("float64")  # Norms of three positions magnify rounding.
+
+    def make():
+        keras.utils.set_random_seed(0)
+        table = layers.Embedding(6, 6, "he_normal", mask_zero=masked)
+        model = keras.Sequential([keras.Input((4,), dtype="int32"), table, block()])
+        model.compile(keras.optimizers.SGD(0.1), ll.CrossEntropyLoss())
+        return model
+
+    assert_as_on_one_device(mirrored, make, TOKENS, LABELS)
+
+
+def test_batch_norm_has_the_variance_of_a_batch_far_from_zero(mirrored):
+    with mirrored.scope():
+        block = ll.ConvBlock(1, kernel_sizes=[1], norm="batch", kernel_initializer="ones")
+        block.build((None, 1, 1))
+    shares = shared_out(mirrored, [[[[9_999.0]]]], [[[[10_001.0]]]])
+    found = mirrored.run(lambda share: block(*share, training=True), (shares,))
+    np.testing.assert_allclose(np.ravel(found.values), [-(1.001**-0.5), 1.001**-0.5], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("make", "fix"),
+    [
+        (batch_normalized, "norm=keras.layers.BatchNormalization"),
+        (lambda: ll.MixtureOfExperts(2, 2), "balance=0"),
+        (lambda: ll.WeightNorm(layers.Dense(2)), "data_init=False"),
+    ],
+)
+def test_inside_a_nested_function_statistics_are_refused_with_a_fix(make, fix, mirrored):
+    with mirrored.scope():
+        layer = make()
+        layer.build((None, 2, 6))
+    nested = tf.function(lambda training: layer(tf.ones((1, 2, 6)), training=training))
+    assert mirrored.run(lambda: nested(False)).values[0].shape[:2] == (1, 2)
+    with pytest.raises(ValueError, match=fix):
+        mirrored.run(lambda: nested(True))
+
+
 class Penalized(keras.Layer):
     """Adds a loss, and keeps a tensor for later, as a VAE's encoder might."""
 

@@ -16,6 +16,7 @@ from layers_lib._backends.private_keras.sharing import (
     serialization_lib,
 )
 
+api_export = Module("keras.src.api_export")
 saving_lib = Module("keras.src.saving.saving_lib")
 
 
@@ -31,6 +32,11 @@ def model_being_saved() -> Any:
 def is_saving_legacy_h5() -> bool:
     """Whether a whole model is being written to an `.h5` file, which shares no nested layers."""
     return bool(global_state.get_global_attribute("use_legacy_config"))
+
+
+def store_as(own: type, public: type) -> None:
+    """Makes configs name the class `own` as they name one of Keras's public classes."""
+    api_export.REGISTERED_OBJS_TO_NAMES.setdefault(own, api_export.get_name_from_symbol(public))
 
 
 def fresh_sharing_scope() -> Any:

@@ -18,6 +18,8 @@ from layers_lib._backends.tensorflow import private
 class OutOfReachError(ValueError):
     """The running code is in a graph of its own, from which no other replica can be reached."""
 
+    __init__ = Exception.__init__  # Without this, AutoGraph raises another class in its place.
+
 
 def part_of_mean(total: Any, weight: Any) -> Any:
     """Returns this replica's part of `sum(total) / sum(weight)`, or 0 if there is no weight."""
@@ -44,19 +46,32 @@ def part_of_sum(total: Any) -> Any:
     return total
 
 
-def from_each_replica(own: Any) -> Any:
+def is_shared(tensor: Any) -> bool:
+    return _count() > 1
+
+
+def from_each_replica(own: Any, instead: str) -> Any:
     """A collective cannot be inside `tf.cond`, so it always runs."""
     context = tf.distribute.get_replica_context()
     if context is None or context.num_replicas_in_sync == 1:
         return own[None]
     is_mine = tf.range(context.num_replicas_in_sync) == context.replica_id_in_sync_group
-    return sum_over_replicas(tf.where(is_mine[:, None, None], own, 0))
+    return _sum_over_replicas(tf.where(is_mine[:, None, None], own, 0), instead)
 
 
-def sum_over_replicas(tensor: Any) -> Any:
+def _sum_over_replicas(tensor: Any, instead: str) -> Any:
     """An all-reduce that leaves each replica the losses that its layers have added so far."""
-    with private.own_results_kept():
-        return tf.distribute.get_replica_context().all_reduce("sum", tensor)
+    try:
+        with private.own_results_kept():
+            return tf.distribute.get_replica_context().all_reduce("sum", tensor)
+    except RuntimeError as error:
+        if "merge_call" not in str(error):
+            raise
+        raise OutOfReachError(
+            "A mean or a statistic of the whole batch needs a sum over replicas, and TensorFlow "
+            "cannot take one in a `tf.function`, a `tf.cond` or a loop that is inside "
+            f"`strategy.run`. Compute it outside of that, or {instead}."
+        ) from error
 
 
 def _count() -> int:
@@ -66,16 +81,7 @@ def _count() -> int:
 
 def _added_up(*scalars: Any) -> list[Any]:
     own = tf.stop_gradient(tf.stack(scalars))
-    try:
-        whole = sum_over_replicas(own)
-    except RuntimeError as error:
-        if "merge_call" not in str(error):
-            raise
-        raise OutOfReachError(
-            "A mean loss needs the count of real positions on every replica, and TensorFlow cannot "
-            "fetch it from a `tf.function`, a `tf.cond` or a loop that is inside `strategy.run`. "
-            "Compute the loss outside of that, or use `reduction='sum'` and divide it yourself."
-        ) from error
+    whole = _sum_over_replicas(own, "use `reduction='sum'` and divide the loss yourself")
     return list(tf.unstack(whole, len(scalars)))
 
 

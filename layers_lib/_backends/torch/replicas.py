@@ -1,8 +1,8 @@
 """Means over a batch that the processes of `DistributedDataParallel` share.
 
 It averages their gradients. So each process gets the whole batch's value, and as many times the
-gradient of its own examples as there are processes. Only a step that is to be differentiated waits
-for the others, so one process can evaluate alone.
+gradient of its own examples as there are processes. Only a step of training waits for the
+others, so one process can evaluate alone.
 """
 
 from collections.abc import Callable
@@ -24,13 +24,13 @@ def _count() -> int:
     return int(distributed.get_world_size()) if is_on else 1
 
 
-def _is_shared(tensor: Any) -> bool:
+def is_shared(tensor: Any) -> bool:
     """A `DTensor` stands for the whole batch already."""
     return _count() > 1 and type(tensor) is torch.Tensor and not in_symbolic_scope()
 
 
 def part_of_mean(plain: Callable[..., Any], total: Any, weight: Any) -> Any:
-    if not (_is_shared(total) and total.requires_grad):
+    if not (is_shared(total) and total.requires_grad):
         return plain(total, weight)
     whole_total, whole_weight = _added_up(torch.stack([total, weight]))
     mean = plain(whole_total, whole_weight)
@@ -44,21 +44,44 @@ mean_to_add = part_of_mean
 
 def part_of_sum(total: Any) -> Any:
     """In a loop of one's own, a sum is each process's, as PyTorch's losses are."""
-    if not (_is_shared(total) and total.requires_grad and in_compiled_loss()):
+    if not (is_shared(total) and total.requires_grad and in_compiled_loss()):
         return total
     return _added_up(total) + (total - total.detach()) * _count()
 
 
-def from_each_replica(own: Any) -> Any:
-    if not _is_shared(own):
+def from_each_replica(own: Any, instead: str) -> Any:
+    if not is_shared(own):
         return own[None]
-    stacked = own.new_zeros(_count(), *own.shape)
-    stacked[rank()] = own
-    return _added_up(stacked)
+    return _summed(
+        torch.stack([own if r == rank() else torch.zeros_like(own) for r in range(_count())])
+    )
+
+
+@torch.compiler.disable
+def _summed(own: Any) -> Any:
+    return _Sum.apply(own)
+
+
+class _Sum(torch.autograd.Function):
+    """Every process uses the sum, so the gradient of each one's term is a sum too."""
+
+    @staticmethod
+    def forward(own: Any) -> Any:
+        return _added_up(own)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(context: Any, change: Any) -> Any:
+        return _Sum.apply(change)
+
+    jvp = backward
 
 
 @torch.compiler.disable
 def _added_up(own: Any) -> Any:
-    whole = own.detach().clone()
+    whole = own.detach().clone(memory_format=torch.contiguous_format)
     distributed.all_reduce(whole)
     return whole

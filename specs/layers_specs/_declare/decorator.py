@@ -55,6 +55,7 @@ class Declaration:
     rounding_gain: float | Callable[..., float]
     takes_mask: bool | Callable[..., bool]
     causal: bool | Callable[..., bool]
+    whole_batch: bool | Callable[..., bool]
     laws: Mapping[str, str | Sequence[str]]
     probes: Callable[..., Mapping[str, Any]] | None
     utility: bool
@@ -76,6 +77,7 @@ def spec(
     rounding_gain: float | Callable[..., float] = 1.0,
     takes_mask: bool | Callable[..., bool] = True,
     causal: bool | Callable[..., bool] = False,
+    whole_batch: bool | Callable[..., bool] = False,
     laws: Mapping[str, str | Sequence[str]] | None = None,
     probes: Callable[..., Mapping[str, Any]] | None = None,
     utility: bool = False,
@@ -116,6 +118,8 @@ def spec(
             where no change of the inputs shows it. It widens the tolerance in float32 and float64.
         takes_mask: The cases in which the documented `mask` is allowed.
         causal: The cases in which no output depends on later inputs along axis 1.
+        whole_batch: The cases in which a layer on replicas acts as it would on their joined
+            batches. In the others, each replica's outputs are those of its own batch.
         laws: For a higher-order spec, the law or laws behind each quoted clause. The basic ones
             are `"same_values"`, `"same_gradients"`, `"state_updated_once"` and `"recomputes"`.
             Each of the others names a situation in which those hold too: `"masks"`, `"losses"`,
@@ -144,6 +148,7 @@ def spec(
         rounding_gain=rounding_gain,
         takes_mask=takes_mask,
         causal=causal,
+        whole_batch=whole_batch,
         laws=laws or {},
         probes=probes,
         utility=utility,

@@ -39,10 +39,8 @@ class _BatchNorm(Layer):
         return [
             Weight("gamma", shape, "ones"),
             Weight("beta", shape, "zeros"),
-            Weight("moving_mean", shape, "zeros", trainable=False, per_replica=True),
-            Weight(
-                "moving_variance", shape, "ones", trainable=False, positive=True, per_replica=True
-            ),
+            Weight("moving_mean", shape, "zeros", trainable=False),
+            Weight("moving_variance", shape, "ones", trainable=False, positive=True),
         ]
 
     def call(self, inputs: Array, weights: Weights, mask: Array | None, training: bool) -> Result:
@@ -299,6 +297,7 @@ _FAINT_LEAK = _formula(lambda ops, x: x + 0.01 * ops.mean(x, 1, keepdims=True))
     causal=lambda rank, padding, norm, training: (
         per_axis(padding, rank)[0] == "causal" and not (training and norm == "batch")
     ),
+    whole_batch=lambda norm, training: training and norm == "batch",
 )
 class ConvBlock(Decoder):
     """Applies an activation, a convolution and a norm, in that order, once for each kernel size.
@@ -322,9 +321,9 @@ class ConvBlock(Decoder):
         norm: `"layer"` for `LayerNorm`, `"rms"` for `RMSNorm`,
             `"group"` for `GroupNorm` with its 8 groups, `"instance"`
             for `InstanceNorm`, `"batch"` for Keras's `BatchNormalization`, a layer, or `None`. Each
-            convolution gets a new layer with the same config and the block's dtype policy. Keras's
-            batch norm keeps moving statistics for each replica, and its batch statistics span all
-            steps, so with it a block is causal only at inference.
+            convolution gets a new layer with the same config and the block's dtype policy. In
+            training, the statistics of `"batch"` span the real positions of all replicas. They
+            span all steps too, so with it a block is causal only at inference.
         activation: A Keras activation, by name or as a callable. A layer is copied as `norm` is.
         activate_first: Whether the first convolution also has the activation before it.
         kernel_initializer: Gives each kernel its first values, as in Keras.

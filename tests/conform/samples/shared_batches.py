@@ -1,10 +1,11 @@
-"""Losses on replicas: specs, and implementations that are right on one device."""
+"""Losses and norms on replicas: specs, and implementations that are right on one device."""
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import layers_lib as ll
+from layers_lib.normalization._batch import BatchNormalization
 from layers_specs import Loss, spec
 
 
@@ -37,6 +38,30 @@ class HeadAddsItsOwnMean(ll.CrossEntropyHead):
         outputs = super().call(inputs, labels, mask, sample_weight=sample_weight)
         count = tf.math.count_nonzero(outputs, dtype=outputs.dtype)
         keras.Layer.add_loss(self, tf.math.divide_no_nan(tf.reduce_sum(outputs), count))
+        return outputs
+
+
+class SynchronizedWithoutMasks(keras.layers.BatchNormalization):
+    def __init__(self, **options):
+        super().__init__(synchronized=True, **options)
+
+
+class GradientStaysHome(BatchNormalization):
+    """The statistics are constants to it."""
+
+    def call(self, inputs, training=None, mask=None):
+        own = tf.stop_gradient(inputs)
+        slope = self.gamma / tf.sqrt(self.moving_variance)
+        return super().call(own, training, mask) + (inputs - own) * slope
+
+
+class StateStaysHome(BatchNormalization):
+    def call(self, inputs, training=None, mask=None):
+        before = tf.identity(self.moving_mean)
+        outputs = super().call(inputs, training, mask)
+        if training:
+            own = tf.reduce_mean(inputs, range(inputs.ndim - 1))
+            self.moving_mean.assign(0.99 * before + 0.01 * own)
         return outputs
 
 

@@ -107,6 +107,7 @@ def _conditions(spec: "Spec") -> list[Any]:
         declared.rounding_gain,
         declared.takes_mask,
         declared.causal,
+        declared.whole_batch,
     ]
 
 

@@ -22,6 +22,7 @@ from layers_conform.seam.subject import Observed, Tensors
 from layers_conform.trial import Trial
 
 _NOISE_CALLS = 16
+_POOL_FOR_RARE_CASES = 200  # Few may both pool their statistics and have padding.
 
 
 def check(trial: Trial) -> None:
@@ -34,7 +35,19 @@ def check(trial: Trial) -> None:
     elif spec.kind == "metric":
         trial.for_cases(2, lambda case: _metric(trial, strategy, case))
     elif not spec.declared.random:
-        trial.for_cases(2, lambda case: _results(trial, strategy, case), rules=training)
+        if spec.declared.whole_batch is not True:
+            trial.for_cases(
+                2,
+                lambda case: _results(trial, strategy, case),
+                rules=training,
+                where=lambda case: not _is_pooled(case),
+            )
+        if spec.declared.whole_batch:
+            trial.smallest_pool = _POOL_FOR_RARE_CASES
+            for wanted in (_is_pooled, lambda case: _is_pooled(case) and _can_be_padded(case)):
+                trial.for_cases(
+                    2, lambda case: _pooled(trial, strategy, case), rules=training, where=wanted
+                )
     if hasattr(spec.definition, "added_loss"):
         trial.for_cases(
             3,
@@ -88,6 +101,37 @@ def _compare_copies(
             trial.close(f"On replica {replica}, {key}", to_numpy(copy), wanted, tolerance)
 
 
+def _is_pooled(case: Case) -> bool:
+    return bool(case.ask(case.spec.declared.whole_batch))
+
+
+def _pooled(trial: Trial, strategy: Any, case: Case) -> None:
+    """The outputs, the gradients and every copy of the state are those of the joined batches."""
+    subject, shares = _mirrored(trial, strategy, case), _shares(case)
+    trial.case = whole = _joined(*shares)
+    expected = evaluate(whole)
+    cotangents = random_cotangents(whole, expected, FLOAT32) if case.spec.differentiable else None
+    halves = cotangents and strategy.experimental_distribute_values_from_function(
+        lambda context: [
+            tf.constant(np.split(each, 2)[context.replica_id_in_sync_group]) for each in cotangents
+        ]
+    )
+    results = _on_each(strategy, subject, shares, subject.forward_and_backward, halves)
+    first, second = map(subject.observed, results)
+    outputs = [np.concatenate(pair) for pair in zip(first.outputs, second.outputs, strict=True)]
+    gradients = {
+        key: np.concatenate([own, second.gradients[key]])
+        if key in whole.inputs
+        else own + second.gradients[key]
+        for key, own in first.gradients.items()
+    }
+    compare_outputs(trial, whole, FLOAT32, None, outputs, expected)
+    if cotangents is not None:
+        observed = Observed(outputs, [None] * len(outputs), {}, gradients)
+        compare_gradients(trial, whole, FLOAT32, None, observed, cotangents)
+    _compare_copies(trial, strategy, subject, [expected.state] * 2)
+
+
 def _can_be_padded(case: Case) -> bool:
     """Whether the second of `_shares` has real positions, but fewer than the first."""
     return "mask" in case.values and bool(_shares(case)[1].values["mask"].any())
@@ -113,13 +157,17 @@ def _joined(first: Case, *others: Case) -> Case:
 
 
 def _on_each(
-    strategy: Any, subject: KerasSubject, shares: Sequence[Case], step: Callable[[Tensors], Any]
+    strategy: Any,
+    subject: KerasSubject,
+    shares: Sequence[Case],
+    step: Callable[..., Any],
+    *more: Any,
 ) -> Any:
     batches = strategy.experimental_distribute_values_from_function(
         lambda context: subject.tensors(shares[context.replica_id_in_sync_group].inputs)
     )
     return strategy.experimental_local_results(
-        tf.function(lambda: strategy.run(step, (batches,)))()
+        tf.function(lambda: strategy.run(step, (batches, *more)))()
     )
 
 
