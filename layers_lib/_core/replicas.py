@@ -4,6 +4,7 @@ These are the versions for one program that sees the whole batch, as under `kera
 JAX. A backend whose replicas each run the model replaces them.
 """
 
+import contextlib
 from typing import Any
 
 from keras import ops
@@ -27,6 +28,18 @@ def mean_to_add(total: Any, weight: Any) -> Any:
 def part_of_sum(total: Any) -> Any:
     """Returns this replica's loss for `sum(total)`."""
     return total
+
+
+@specialized("replicas")
+def alone() -> Any:
+    """Returns a context in which this replica's batch is the whole one, so it waits for none."""
+    return contextlib.nullcontext()
+
+
+@specialized("replicas")
+def shape_to_plan_for(shape: Any) -> Any:
+    """Returns the largest replica's shape, where all must replay the same blocks."""
+    return shape
 
 
 @specialized("replicas")

@@ -96,9 +96,9 @@ FIXED = {
 }
 FIXED |= {"rope_interleaved": False, "router_jitter_noise": 0}
 # Of a `quantization_config`: 8-bit floats with a scale for each block. The file shows the rest.
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "expert_dtype": "fp8"}
-OF_FP8 = {"weight_block_size", "fmt", "scale_fmt", "dequantize", "ignored_layers"}
-OF_FP8 |= {"modules_to_convert", "modules_to_not_convert"}
+FP8 = {"quant_method": ["fp8"], "activation_scheme": ["dynamic"], "expert_dtype": ["fp8"]}
+FP8 |= {"fmt": ["e4m3", "e5m2"], "scale_fmt": ["float", "ue8m0"]}
+OF_FP8 = {"dequantize", "ignored_layers", "modules_to_convert", "modules_to_not_convert"}
 EIGHT_BITS = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
@@ -160,12 +160,27 @@ def read_config(folder: Path) -> Any:
         raise ExampleError(
             f"{path} has hidden_act={config.hidden_act!r}, which is not implemented."
         )
-    for name, value in (config.quantization_config or {}).items():
-        if name not in OF_FP8 and (name, value) not in FP8.items():
+    if config.quantization_config is not None:
+        config.quantization_config = fp8_options(config.quantization_config, path)
+    return config
+
+
+def fp8_options(given: Any, path: Path) -> dict[str, Any]:
+    options: dict[str, Any] = {"quant_method": None, "weight_block_size": [128, 128]}
+    if not isinstance(given, dict):
+        raise ExampleError(f"{path} has quantization_config={given!r}, where a mapping is due.")
+    options |= given
+    for name, value in options.items():
+        if name == "weight_block_size":
+            sizes = value if isinstance(value, list) else []
+            is_known = value is None or [type(n) is int and n > 0 for n in sizes] == [True] * 2
+        else:
+            is_known = name in OF_FP8 or value in FP8.get(name, [])
+        if not is_known:
             raise ExampleError(
                 f"{path} has a quantization_config with {name}={value!r}, which is not implemented."
             )
-    return config
+    return options
 
 
 def rotary_options(config: Any) -> dict[str, Any]:
@@ -344,7 +359,11 @@ class Tensors:
                         self.headers[name] = path, found.get_dtype(), tuple(found.get_shape())
             except (OSError, safetensors.SafetensorError) as error:
                 raise ExampleError(f"Cannot read {path}: {error}") from error
-        self.in_8_bits = {name for name, each in self.headers.items() if each[1] in EIGHT_BITS}
+        self.matrices_in_8_bits = {
+            name
+            for name, (_, kind, sizes) in self.headers.items()
+            if kind in EIGHT_BITS and len(sizes) == 2
+        }
         self.raw = functools.cache(lambda path: dict(safetensors.deserialize(path.read_bytes())))
         self.opened = functools.cache(lambda path: safetensors.safe_open(path, "numpy"))
 
@@ -363,7 +382,7 @@ class Tensors:
     def scales(self, name: str, shape: Sequence[int], block: Any) -> Any:
         """Returns the factor of each entry of a matrix. With no `block`, all have the same."""
         if block is None:
-            return self.read(name, () if self.headers[name][2] == () else (1, 1))
+            return self.read(name, (1,) * min(len(self.headers[name][2]), 2))
         blocks = [np.arange(size) // step for size, step in zip(shape, block, strict=True)]
         return self.read(name, tuple(int(each[-1]) + 1 for each in blocks))[np.ix_(*blocks)]
 
@@ -374,7 +393,9 @@ def load_weights(model: LanguageModel, folder: Path) -> None:
     if model.head.embedding and stored & TIED == {"lm_head.weight"}:
         wanted[0] = Source(wanted[0].variable, [["lm_head.weight"]])
     names = {name for source in wanted for row in source.names for name in row}
-    scales = {name: f"{name}_scale_inv" for name in names & tensors.in_8_bits if quantization}
+    scales = {
+        name: f"{name}_scale_inv" for name in names & tensors.matrices_in_8_bits if quantization
+    }
     names |= {*scales.values()}
     if missing := sorted(names - stored):
         raise ExampleError(f"{folder} lacks the weight {missing[0]}.")
@@ -389,8 +410,9 @@ def load_weights(model: LanguageModel, folder: Path) -> None:
         for name, part in source.parts(value).items():
             part[...] = tensors.read(name, part.shape)
             if name in scales:
-                block = quantization.get("weight_block_size", (128, 128))
-                part[...] *= tensors.scales(scales[name], part.shape, block)
+                part[...] *= tensors.scales(
+                    scales[name], part.shape, quantization["weight_block_size"]
+                )
         source.variable.assign(value)
 
 

@@ -20,6 +20,7 @@ from layers_lib._backends.private_keras.attachments import (
 )
 from layers_lib._backends.private_keras.models import parts
 from layers_lib._core.dtypes import is_float
+from layers_lib._core.replicas import alone
 from layers_lib._core.tensors import as_tensor
 from layers_lib._core.wrapping import method_replaced
 from layers_lib.insight.health import Health, tensor_health
@@ -120,7 +121,7 @@ def find_nonfinite(
         watch.inspect("loss", watch.root, targets)
         return targets
 
-    with _state_kept(model), watch.tapping():
+    with alone(), _state_kept(model), watch.tapping():
         gradients = backend.gradients.eager_pullback(run, weights, watched)
         if watch.first is None and targets:
             watch.inspect_weights(dict(zip(map(id, weights), gradients(), strict=True)))

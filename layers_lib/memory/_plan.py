@@ -12,6 +12,7 @@ from keras import ops
 
 from layers_lib._backends import backend
 from layers_lib._core.replay import Footprint
+from layers_lib._core.replicas import alone
 from layers_lib._core.templates import in_isolation
 
 _HOW = ("kept", "recomputed together", "recomputed together, then one by one")
@@ -145,5 +146,6 @@ def measure(blocks: Sequence[keras.Layer], specs: Any) -> list[Footprint]:
         # As the outermost layers of a call, the blocks would lose the losses they have added.
         keras.layers.Lambda(measure_all, dtype="float32", name="measure")(ops.zeros(()))
 
-    in_isolation(run)
+    with alone():
+        in_isolation(run)
     return footprints

@@ -15,6 +15,7 @@ from layers_lib._core.decoding import Stepper, shape_of_steps, step_shape_of
 from layers_lib._core.keywords import BuiltWithKeywords, for_a_block, require_taken, taken_by
 from layers_lib._core.masks import with_mask
 from layers_lib._core.ragged import is_ragged
+from layers_lib._core.replicas import shape_to_plan_for
 from layers_lib._core.shapes import is_shape, shape_of
 from layers_lib._core.tensors import as_tensor
 from layers_lib._core.wrapping import require_decoder, unlinked
@@ -156,7 +157,7 @@ class RecomputeStack(BuiltWithKeywords):
                 f"`memory_budget` cannot be applied to inputs of shape {shape_of(inputs)}. Pass "
                 "`budget_shape`, the largest shape that the stack will see, batch size included."
             )
-        return self.plan(self.budget_shape or shape_of(inputs)).segments
+        return self.plan(self.budget_shape or shape_to_plan_for(shape_of(inputs))).segments
 
     def call(
         self, inputs: Any, mask: Any = None, training: bool | None = None, **keywords: Any

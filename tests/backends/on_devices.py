@@ -1,5 +1,6 @@
 """Trains one model on as many devices as it is given, and stores what `test_devices` compares."""
 
+import datetime
 import sys
 from pathlib import Path
 
@@ -44,12 +45,32 @@ def results(rows=slice(None)):
     return [keras.ops.convert_to_numpy(noise), *model.get_weights()]
 
 
+def budgeted(rows=slice(None)):
+    """Returns the weights after a step in which unequal shares get unequal plans."""
+    keras.utils.set_random_seed(0)
+    blocks = [ll.Residual(ll.MixtureOfExperts(3, 8, balance=1), norm="batch") for _ in range(6)]
+    shapes = [(size, 16, 4) for size in (1, BATCH - 1)]
+    budget = ll.RecomputeStack(blocks).plan((BATCH, 16, 4)).peak_bytes
+    stack = ll.RecomputeStack(blocks, memory_budget=budget)
+    model = keras.Sequential([keras.Input((16, 4)), stack])
+    model.compile(keras.optimizers.SGD(0.1), ll.CrossEntropyLoss())
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(BATCH, 16, 4)).astype("float32"), rng.integers(4, size=(BATCH, 16))
+    if not rows.start:  # One process may look into the model alone.
+        assert stack.plan(shapes[0]).reruns == 0 < stack.plan(shapes[1]).reruns
+        assert ll.find_nonfinite(model, x, y) is None
+    model.train_on_batch(x[rows], y[rows])
+    return model.get_weights()
+
+
 def main(folder, way, rank=0):
     rows, rank = slice(None), int(rank)
     if way == "processes":
         from torch import distributed
 
-        distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+        store, patience = f"file://{folder}/store", datetime.timedelta(minutes=3)
+        distributed.init_process_group("gloo", store, patience, world_size=2, rank=rank)
+        np.savez(Path(folder) / f"budgeted {rank}", *budgeted(slice(1, None) if rank else slice(1)))
         rows = slice(rank * BATCH // 2, (rank + 1) * BATCH // 2)
     elif way == "data":
         keras.distribution.set_distribution(keras.distribution.DataParallel())

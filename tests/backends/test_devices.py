@@ -39,3 +39,6 @@ def test_distributed_data_parallel(tmp_path):
     assert (first[0] != second[0]).any()
     for found in (first, second):
         assert_same(found[1:], on_one_device()[1:], 1e-4)
+    due = on_devices.budgeted()
+    for rank in range(2):
+        assert_same(np.load(tmp_path / f"budgeted {rank}.npz").values(), due, 1e-4)

@@ -42,6 +42,14 @@ def test_statistics_of_one_replica_are_caught(judge, norm, saying, monkeypatch):
     assert saying in result.message
 
 
+@pytest.mark.parametrize(
+    ("target", "status"), [(shared_batches.PooledSum, "passed"), (shared_batches.OwnSum, "failed")]
+)
+def test_an_output_of_the_whole_batch(judge, target, status):
+    found = judge("SumOfSquares", "replicas", target, spec_path=shared_batches.__file__)
+    assert found.status == status, found.message
+
+
 def test_a_loss_that_couples_examples_may_be_each_replicas_own(judge):
     assert judge("Spread", "replicas", spec_path=shared_batches.__file__).status == "passed"
 

@@ -2,6 +2,7 @@ import itertools
 import json
 import shutil
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tiny_checkpoints
@@ -52,6 +53,15 @@ def test_floats_of_8_bits_with_scales(variant, scales, tmp_path):
     np.testing.assert_allclose(
         *(tiny_checkpoints.logits(theirs(f), TOKENS) for f in (saved, folder)), 0, 1e-5
     )
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_one_scale_for_a_whole_matrix(shape, stored, tmp_path):
+    folder, name = shutil.copytree(stored, tmp_path / "model"), "model.embed_tokens.weight"
+    table = np.full((260, 16), 3, ml_dtypes.float8_e4m3fn)
+    with_weights(**{name: table, f"{name}_scale_inv": np.full(shape, 0.25, np.float32)})(folder)
+    with_config(quantization_config={"quant_method": "fp8", "weight_block_size": None})(folder)
+    np.testing.assert_array_equal(language_model.load_model(folder).embedding.embeddings, 0.75)
 
 
 def test_the_last_block_of_a_scale_may_be_cut_short(stored, tmp_path):
@@ -181,7 +191,17 @@ def unscaled(folder):
             "repetition_penalty=2",
         ),
         (with_config(quantization_config={"quant_method": "awq"}), "quant_method='awq'"),
-        (with_config(quantization_config={"activation_scheme": "static"}), "scheme='static'"),
+        (with_config(quantization_config="fp8"), "quantization_config='fp8'"),
+        (with_config(quantization_config={}), "quant_method=None"),
+        *(
+            (with_config(quantization_config={"quant_method": "fp8", name: x}), f"{name}={x!r}")
+            for name, values in {
+                "activation_scheme": ["static"],
+                "fmt": ["int4"],
+                "weight_block_size": [4, [4], [0, 0], [4.0, 8.0]],
+            }.items()
+            for x in values
+        ),
         (scaled_then(quantization_config=None), "weight_scale_inv, which its config does not use"),
         (scaled_then(quantization_config={"quant_method": "fp8"}), "scale_inv is F32(8, 2)"),
         (unscaled, "lacks the weight model.layers.0.mlp.down_proj.weight_scale_inv"),

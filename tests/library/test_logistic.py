@@ -340,3 +340,32 @@ def test_different_seeds_differ():
 def test_a_nan_anywhere_in_a_mixture_gives_a_nan_sample():
     y_pred = np.where(np.eye(7, 6), np.nan, normal(7, 6))
     assert np.isnan(sample(y_pred, 1, seed=0)[:, 0]).tolist() == [True] * 6 + [False]
+
+
+def test_the_curvature_of_a_traced_loss_is_found_from_outside():
+    """The levels belong to the forward graph, and the second order needs them too."""
+    rng = np.random.default_rng(0)
+    x, levels = tf.constant(rng.normal(size=(3, 6))), tf.constant(rng.integers(256, size=(3, 1)))
+
+    def loss(levels, x):
+        return ll.discretized_mix_logistic_loss(levels, x)
+
+    def curvature(loss):
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                total = tf.reduce_sum(loss(levels, x))
+            penalty = tf.reduce_sum(inner.gradient(total, x) ** 2)
+        return outer.gradient(penalty, x)
+
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            total = tf.reduce_sum(loss(levels, x))
+        return tape.gradient(total, x)
+
+    with tf.autodiff.ForwardAccumulator(x, 2 * slope(x)) as forward:
+        found = tf.function(slope, autograph=False)(x)
+    for each in (forward.jvp(found), curvature(tf.function(loss, autograph=False))):
+        np.testing.assert_allclose(each, curvature(loss), rtol=1e-9)

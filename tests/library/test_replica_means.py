@@ -115,6 +115,26 @@ def test_batch_norm_in_fit(block, masked, mirrored):
     assert_as_on_one_device(mirrored, make, TOKENS, LABELS)
 
 
+@pytest.mark.slow
+def test_shares_that_a_budget_would_plan_differently(mirrored):
+    with mirrored.scope():
+        blocks = [ll.Residual(layers.Dense(8, "tanh"), norm="batch") for _ in range(3)]
+        budget = ll.RecomputeStack(blocks).plan((64, 8)).peak_bytes
+        stack = ll.RecomputeStack(blocks, memory_budget=budget)
+    assert stack.plan((2, 8)).reruns == 0 < stack.plan((64, 8)).reruns
+    x = np.random.default_rng(0).normal(size=(66, 8)).astype("float32")
+
+    def slope(share, call=stack):
+        with tf.GradientTape() as tape:
+            tape.watch(share)
+            total = tf.reduce_sum(tf.sin(call(*share, training=True)))
+        return tape.gradient(total, share[0])
+
+    found = mirrored.run(slope, (shared_out(mirrored, [x[:2]], [x[2:]]),))
+    due = slope([tf.constant(x)], keras.Sequential(blocks))
+    np.testing.assert_allclose(np.concatenate(found.values), due, atol=1e-5)
+
+
 def test_batch_norm_has_the_variance_of_a_batch_far_from_zero(mirrored):
     with mirrored.scope():
         block = ll.ConvBlock(1, kernel_sizes=[1], norm="batch", kernel_initializer="ones")

@@ -6,6 +6,9 @@ replica gets the gradient of its own examples, but an equal part of the whole ba
 """
 
 import contextlib
+import functools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -46,6 +49,22 @@ def part_of_sum(total: Any) -> Any:
     return total
 
 
+def shape_to_plan_for(shape: Any) -> Any:
+    """A replay takes its block's sums again, and the replicas' sums are paired by their order."""
+    if _count() == 1:
+        return shape
+    own, context = functools.partial(tuple, shape), tf.distribute.get_replica_context()
+
+    def largest(strategy: Any, each: Any) -> Any:
+        return max(strategy.experimental_local_results(each), key=lambda one: math.prod(one()))
+
+    try:  # As a function, since TensorFlow would take a tuple apart.
+        with _reaching_the_others(""):
+            return context.merge_call(largest, (own,))()
+    except OutOfReachError:  # Then there are no sums either.
+        return shape
+
+
 def is_shared(tensor: Any) -> bool:
     return _count() > 1
 
@@ -60,10 +79,16 @@ def from_each_replica(own: Any, instead: str) -> Any:
 
 
 def _sum_over_replicas(tensor: Any, instead: str) -> Any:
-    """An all-reduce that leaves each replica the losses that its layers have added so far."""
+    with _reaching_the_others(instead):
+        return tf.distribute.get_replica_context().all_reduce("sum", tensor)
+
+
+@contextlib.contextmanager
+def _reaching_the_others(instead: str) -> Iterator[None]:
+    """Leaves each replica the losses that its layers have added so far."""
     try:
         with private.own_results_kept():
-            return tf.distribute.get_replica_context().all_reduce("sum", tensor)
+            yield
     except RuntimeError as error:
         if "merge_call" not in str(error):
             raise

@@ -5,7 +5,8 @@ gradient of its own examples as there are processes. Only a step of training wai
 others, so one process can evaluate alone.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ def _count() -> int:
 
 def is_shared(tensor: Any) -> bool:
     """A `DTensor` stands for the whole batch already."""
-    return _count() > 1 and type(tensor) is torch.Tensor and not in_symbolic_scope()
+    is_together = _count() > 1 and _adders[-1] is not None
+    return is_together and type(tensor) is torch.Tensor and not in_symbolic_scope()
 
 
 def part_of_mean(plain: Callable[..., Any], total: Any, weight: Any) -> Any:
@@ -82,6 +84,45 @@ class _Sum(torch.autograd.Function):
 
 @torch.compiler.disable
 def _added_up(own: Any) -> Any:
+    return _adders[-1](own).clone()  # What is noted must stay out of autograd's graph.
+
+
+def _all_reduce(own: Any) -> Any:
     whole = own.detach().clone(memory_format=torch.contiguous_format)
     distributed.all_reduce(whole)
     return whole
+
+
+# The last of these takes the sums. `None` stands for working alone.
+_adders: list[Any] = [_all_reduce]
+
+
+@contextlib.contextmanager
+def _added_by(adder: Callable[[Any], Any] | None) -> Iterator[None]:
+    _adders.append(adder)
+    try:
+        yield
+    finally:
+        _adders.pop()
+
+
+def alone() -> Any:
+    return _added_by(None)
+
+
+class Sums:
+    """Those of a block's first pass. Its replay must not wait for processes that have none."""
+
+    def __init__(self) -> None:
+        self._outer, self._found = _adders[-1], list[Any]()
+
+    def noted(self) -> Any:
+        def add(own: Any) -> Any:
+            self._found.append(self._outer(own))
+            return self._found[-1]
+
+        return _added_by(self._outer and add)
+
+    def repeated(self) -> Any:
+        found = iter(self._found)  # A replay that runs past them is refused for its other ops.
+        return _added_by(self._outer and (lambda own: next(found, own)))

@@ -44,8 +44,8 @@ def _decode_too_far(Attention: Any) -> Any:
         "num_heads": choice(2, 1.0),
         "num_key_value_heads": choice(None, 1),
         "head_dim": lambda depth: choice(2, 4, *[None] * (depth == 4)),
-        "causal": lambda use: use != "cross" and choice(True, False),
-        "window": lambda use: None if use == "cross" else choice(None, 2, 3),
+        "causal": choice(True, False),
+        "window": choice(None, 2, 3),
         "rotary": lambda use: (
             None if use == "cross" else choice({}, None, {"base": 10, "layout": "interleaved"})
         ),
@@ -97,7 +97,7 @@ def _decode_too_far(Attention: Any) -> Any:
         ],
         "runs past": _decode_too_far,
     },
-    causal=lambda causal: causal,
+    causal=lambda causal, use: causal and use != "cross",
 )
 class Attention(Decoder):
     """Multi-head attention to its own inputs, or to a `value`, with a cache for decoding.

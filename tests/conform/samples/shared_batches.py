@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import layers_lib as ll
 from layers_lib.normalization._batch import BatchNormalization
-from layers_specs import Loss, spec
+from layers_specs import Layer, Loss, spec
 
 
 class MeanOfMeans(ll.CrossEntropyLoss):
@@ -85,3 +85,28 @@ class Spread(Loss):
 
     def call(self, y_true, y_pred):
         return np.var(y_true - y_pred)
+
+
+class OwnSum(keras.Layer):
+    def call(self, inputs):
+        return tf.reduce_sum(inputs**2, 0)
+
+
+class PooledSum(OwnSum):
+    def call(self, inputs):
+        return tf.distribute.get_replica_context().all_reduce("sum", super().call(inputs))
+
+
+@spec(whole_batch=True)
+class SumOfSquares(Layer):
+    """Adds up the squares in the batches of all replicas.
+
+    Call arguments:
+        inputs: `Float[batch depth]`.
+
+    Returns:
+        `Float[depth]`.
+    """
+
+    def call(self, inputs):
+        return np.sum(inputs**2, 0)

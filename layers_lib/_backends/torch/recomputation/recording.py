@@ -15,6 +15,7 @@ from layers_lib._backends.private_keras.attachments import get_mask, set_mask
 from layers_lib._backends.private_keras.calls import in_symbolic_scope
 from layers_lib._backends.torch.recomputation.trail import Trail, version_of
 from layers_lib._backends.torch.recomputation.world import World
+from layers_lib._backends.torch.replicas import Sums
 from layers_lib._core.replay import changed_between_passes, refusal
 
 
@@ -71,7 +72,7 @@ class Recording:
     def first_pass(self, args: Any, kwargs: Any, refill: Callable[[], Any]) -> Any:
         """Returns the outputs, and the tensor arguments as they were. `refill` must `replay`."""
         tensors = tensor_arguments(args, kwargs)
-        self._world, self._trail = World(), Trail(tensors)
+        self._world, self._trail, self._sums = World(), Trail(tensors), Sums()
 
         def pack(tensor: Any) -> _Saved:
             saved = _Saved(tensor, refill)
@@ -79,7 +80,11 @@ class Recording:
             return saved
 
         callables = [self._fn, *filter(callable, keras.tree.flatten((args, kwargs)))]
-        with saved_tensors_hooks(pack, _Saved.value), self._world.noted(self._trail, callables):
+        with (
+            saved_tensors_hooks(pack, _Saved.value),
+            self._sums.noted(),
+            self._world.noted(self._trail, callables),
+        ):
             outputs = self._fn(*args, **kwargs)
         if self._world.has_built:  # Such a pass cannot be repeated, so it keeps its activations.
             self._saved.clear()
@@ -112,7 +117,12 @@ class Recording:
             made[digest].append(saved)
             return saved
 
-        with self._world.restored(), saved_tensors_hooks(pack, _Saved.value), trail:
+        with (
+            self._world.restored(),
+            self._sums.repeated(),
+            saved_tensors_hooks(pack, _Saved.value),
+            trail,
+        ):
             outputs = self._fn(*args, **kwargs)
         for digest, order, saved in self._alive():
             if order >= len(made[digest]):

@@ -12,7 +12,7 @@ from layers_conform.comparing.agreement import compare_outputs
 from layers_conform.comparing.noise import is_noisy
 from layers_conform.comparing.repetition import same_run
 from layers_conform.seam.framework import eager
-from layers_conform.seam.subject import Mode, Observed
+from layers_conform.seam.subject import Observed
 from layers_conform.trial import Trial
 
 _CALLS = 32
@@ -24,10 +24,9 @@ def check(trial: Trial) -> None:
         trial.for_cases(2, lambda case: _quiet_by_default(trial, case), rules={"training": False})
     if _promises_wide_seeds(trial) and trial.target.name("seed"):
         training = {"training": True} if spec.kind == "layer" else {}
-        for words in trial.framework.drops_assertions:
-            with trial.circumstance(words):
-                body = functools.partial(_wide_seeds, trial, trial.framework.compiled[words])
-                trial.for_cases(1, body, rules=training, where=is_noisy)
+        for words in trial.framework.drops_assertions or [""]:
+            body = functools.partial(_wide_seeds, trial, words)
+            trial.for_cases(1, body, rules=training, where=is_noisy)
 
 
 def _promises_wide_seeds(trial: Trial) -> bool:
@@ -35,14 +34,15 @@ def _promises_wide_seeds(trial: Trial) -> bool:
     return entry is not None and (trial.is_library or "64 bits" in entry.clause.text)
 
 
-def _wide_seeds(trial: Trial, mode: Mode, case: Case) -> None:
+def _wide_seeds(trial: Trial, words: str, case: Case) -> None:
     """Gives each seed's state to one instance, so that it compiles once."""
     subject = trial.loaded(case)
-    run = mode(subject)
+    # Where Keras's generator cannot hold the seed, a function gets it as a number, uncompiled.
+    as_a_number = subject.object is None and subject.options["seed"].state.dtype.endswith("32")
+    run = trial.framework.compiled.get(words, eager)(subject)
 
     def calls(seed: int) -> list[Observed]:
-        if subject.object is None and subject.options["seed"].state.dtype.endswith("32"):
-            # Keras's generator cannot hold the seed on this backend, so it goes as a number.
+        if as_a_number:
             seeded = (trial.seeded(case, seed + call) for call in range(_CALLS))
             return [eager(each)(case.inputs, cotangents) for each in seeded]
         if subject.object is None:
@@ -56,10 +56,11 @@ def _wide_seeds(trial: Trial, mode: Mode, case: Case) -> None:
     cotangents = None
     if case.spec.has_noise:  # The noise may be the backward pass's alone.
         cotangents = [np.ones(output.shape) for output in evaluate_checked(case).outputs]
-    narrow = calls(5)
-    for seed in (5 + 2**32, 5 - 2**63):
-        is_cut = all(map(same_run, narrow, calls(seed)))
-        trial.require(not is_cut, f"The seeds 5 and {seed} draw the same noise.")
+    with trial.circumstance("" if as_a_number else words):
+        narrow = calls(5)
+        for seed in (5 + 2**32, 5 - 2**63):
+            is_cut = all(map(same_run, narrow, calls(seed)))
+            trial.require(not is_cut, f"The seeds 5 and {seed} draw the same noise.")
 
 
 def _quiet_by_default(trial: Trial, case: Case) -> None:

@@ -43,11 +43,7 @@ def check(trial: Trial) -> None:
                 where=lambda case: not _is_pooled(case),
             )
         if spec.declared.whole_batch:
-            trial.smallest_pool = _POOL_FOR_RARE_CASES
-            for wanted in (_is_pooled, lambda case: _is_pooled(case) and _can_be_padded(case)):
-                trial.for_cases(
-                    2, lambda case: _pooled(trial, strategy, case), rules=training, where=wanted
-                )
+            _pooled_cases(trial, strategy, training)
     if hasattr(spec.definition, "added_loss"):
         trial.for_cases(
             3,
@@ -105,20 +101,37 @@ def _is_pooled(case: Case) -> bool:
     return bool(case.ask(case.spec.declared.whole_batch))
 
 
+def _pooled_cases(trial: Trial, strategy: Any, rules: dict[str, Any]) -> None:
+    trial.smallest_pool, before = _POOL_FOR_RARE_CASES, trial.cases
+    for wanted in (_is_pooled, lambda case: _is_pooled(case) and _can_be_padded(case)):
+        trial.for_cases(2, lambda case: _pooled(trial, strategy, case), rules=rules, where=wanted)
+    if trial.cases == before:
+        trial.add_remark("No case of `whole_batch` had no noise and could be shared out.")
+
+
 def _pooled(trial: Trial, strategy: Any, case: Case) -> None:
     """The outputs, the gradients and every copy of the state are those of the joined batches."""
+    if case.spec.has_noise and is_noisy(case):
+        raise Unsuitable
     subject, shares = _mirrored(trial, strategy, case), _shares(case)
     trial.case = whole = _joined(*shares)
     expected = evaluate(whole)
+    # An output with no batch axis is the same on both replicas.
+    pairs = zip(evaluate_checked(case).outputs, expected.outputs, strict=True)
+    has_rows = [own.shape != joint.shape for own, joint in pairs]
     cotangents = random_cotangents(whole, expected, FLOAT32) if case.spec.differentiable else None
     halves = cotangents and strategy.experimental_distribute_values_from_function(
         lambda context: [
-            tf.constant(np.split(each, 2)[context.replica_id_in_sync_group]) for each in cotangents
+            tf.constant(np.split(each, 2)[context.replica_id_in_sync_group] if rows else each / 2)
+            for each, rows in zip(cotangents, has_rows, strict=True)
         ]
     )
     results = _on_each(strategy, subject, shares, subject.forward_and_backward, halves)
     first, second = map(subject.observed, results)
-    outputs = [np.concatenate(pair) for pair in zip(first.outputs, second.outputs, strict=True)]
+    outputs = [
+        np.concatenate([own, other]) if rows else own
+        for own, other, rows in zip(first.outputs, second.outputs, has_rows, strict=True)
+    ]
     gradients = {
         key: np.concatenate([own, second.gradients[key]])
         if key in whole.inputs
