@@ -13,7 +13,7 @@ NO_LIMIT = -1
 
 
 class Steps(NamedTuple):
-    """`[batch, steps, ...]` tensors. In a cache the latest step is last, and `real` is 0 or 1."""
+    """`[batch, steps, ...]` tensors, where `real` is 0 or 1. In a cache they form a ring."""
 
     keys: Any
     values: Any
@@ -22,17 +22,25 @@ class Steps(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """For each row: the next position, the last real step's segment and the steps that are left."""
+    """Where each row stands.
+
+    Attributes:
+        position: The next one.
+        segment: That of the last real step.
+        room: The steps that are left.
+        oldest: The slot at which the ring starts.
+    """
 
     position: Any
     segment: Any
     room: Any
+    oldest: Any
 
 
 def empty(batch: Any, slots: int, head_shape: Any, dtype: str, room: int) -> dict[str, Any]:
     vectors = [ops.zeros([batch, slots, *head_shape], dtype) for _ in range(2)]
     flags = [ops.zeros([batch, slots], "int32") for _ in range(2)]
-    cursor = Cursor(*(ops.zeros([batch], "int32") + n for n in (0, 0, room)))
+    cursor = Cursor(*(ops.zeros([batch], "int32") + n for n in (0, 0, room, 0)))
     return as_state(Steps(*vectors, *flags), cursor)
 
 
@@ -52,12 +60,23 @@ def from_state(state: Any, x: Any, head_shape: Any) -> tuple[Steps, Cursor]:
     return Steps(*vectors, *numbers[:2]), Cursor(*numbers[2:])
 
 
-def extended(cached: Steps, new: Steps) -> tuple[Steps, Steps]:
-    """Returns all the steps, and as many of the latest as were cached."""
-    joined = Steps(*(ops.concatenate(pair, 1) for pair in zip(cached, new, strict=True)))
-    count = ops.shape(new.keys)[1]
+def extended(cached: Steps, oldest: Any, new: Steps) -> tuple[Steps, Steps, Any]:
+    """Returns the steps to attend to, then the next cache and its oldest slot.
+
+    A single step takes the oldest one's slot, which a compiled loop does in place. The order does
+    not matter to it, since a cache holds nothing that is later or outside the window.
+    """
+    (batch, slots), count = ops.shape(cached.real), ops.shape(new.keys)[1]
+    rows = ops.arange(batch, dtype="int32")
+    if shape_of(new.keys)[1] == 1:
+        places, pairs = ops.stack([rows, oldest], 1), zip(cached, new, strict=True)
+        ring = Steps(*(ops.scatter_update(old, places, x[:, 0]) for old, x in pairs))
+        return ring, ring, (oldest + 1) % slots
+    order = rows[:, None] * slots + (oldest[:, None] + ops.arange(slots, dtype="int32")) % slots
+    in_order = (ops.take(ops.reshape(x, [-1, *x.shape[2:]]), order, 0) for x in cached)
+    joined = Steps(*(ops.concatenate(pair, 1) for pair in zip(in_order, new, strict=True)))
     kept = (with_shape(x[:, count:], old.shape) for x, old in zip(joined, cached, strict=True))
-    return joined, Steps(*kept)
+    return joined, Steps(*kept), ops.zeros_like(oldest)
 
 
 def positions_of(real: Any, segments: Any, position: Any, segment: Any) -> Any:

@@ -257,7 +257,7 @@ class Attention(Block):
     ) -> dict[str, Any]:
         """Returns the state before the first step."""
         sequence_shape(self, self._built_shape, step_shape)
-        limits = [] if self._rule.window is None else [self._rule.window - 1]
+        limits = [] if self._rule.window is None else [self._rule.window]
         if max_length is not None:
             max_length = whole_number("max_length", max_length, minimum=1, maximum=2**31 - 1)
             limits.append(max_length)
@@ -303,7 +303,8 @@ class Attention(Block):
         positions = checked_positions(positions, x)
         own = ops.zeros_like(real) + cursor.segment[:, None] if segments is None else segments
         query, key, value = self._heads(x, x, mask, mask, positions, training=False)
-        seen, cached = _cache.extended(cached, _cache.Steps(key, value, real, own))
+        new = _cache.Steps(key, value, real, own)
+        seen, cached, oldest = _cache.extended(cached, cursor.oldest, new)
         planes = [seen.real[:, None, None] > 0]
         y = self._mixed(query, seen.keys, seen.values, planes, own, seen.segments, drop=False)
 
@@ -314,6 +315,7 @@ class Attention(Block):
             _cache.of_the_last_real(real, ops.cast(positions, "int32") + 1, cursor.position),
             _cache.of_the_last_real(real, own, cursor.segment),
             ops.where(is_open, cursor.room, ops.maximum(cursor.room - count, 0)),
+            oldest,
         )
         y = nan_unless(fits[:, None, None], y)
         set_mask(y, mask)

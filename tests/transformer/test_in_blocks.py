@@ -81,7 +81,23 @@ def test_a_left_padded_batch_decodes_as_its_rows_would_alone():
         outputs.append(y)
     found = ops.concatenate(outputs, 1)
     assert_same([found[:1], found[1:]], [stack(x[:1])[:, 2:], stack(x[1:, 2:])])
-    assert [state[i]["keys"].shape[1] for i in (0, 2)] == [7, 2]
+    assert [state[i]["keys"].shape[1] for i in (0, 2)] == [7, 3]
+
+
+@pytest.mark.parametrize("window", [None, 1, 3])
+def test_rows_of_caches_at_different_steps_decode_together(window):
+    """Single steps turn each row's ring, and a longer one must find where it starts."""
+    layer, x = ll.Attention(2, causal=True, window=window, rotary={}), normal(2, 10, 4)
+    due, states, done = ops.convert_to_numpy(layer(x)), [], (1, 5)
+    for row, count in enumerate(done):
+        states.append(layer.initial_state(1, max_length=10))
+        for time in range(count):
+            states[row] = layer.step(x[row : row + 1, time : time + 1], states[row])[1]
+    state = keras.tree.map_structure(lambda *rows: ops.concatenate(rows), *states)
+    for start, stop in ((0, 1), (1, 4), (4, 5)):
+        steps = [[0], [1]], np.add.outer(done, range(start, stop))
+        y, state = layer.step(x[steps], state)
+        assert_same([y], [due[steps]])
 
 
 def test_it_decodes_inside_the_wrappers_beside_a_users_layer():
@@ -97,7 +113,6 @@ def test_it_decodes_inside_the_wrappers_beside_a_users_layer():
 @pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 2), (False, 2)])
 @pytest.mark.parametrize("steps", [2, 7])
 def test_cross_attention_lines_its_last_query_up_with_the_last_value(causal, window, steps):
-    """The spec draws neither option here, since no check of causality can follow `value`."""
     x, value = normal(2, 4, 4), normal(2, steps, 4, seed=1)
     behind = np.arange(-4, 0)[:, None] - np.arange(-steps, 0)
     visible = (abs(behind) < (window or 99)) & ((behind >= 0) | (not causal))

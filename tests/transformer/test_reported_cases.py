@@ -43,7 +43,7 @@ def test_decoding_goes_on_from_the_real_steps(mask, position):
     state = layer.initial_state(1, step_shape=[2], max_length=5)
     state = layer.step(np.ones((1, len(mask), 2)), state, mask=np.array([mask]))[1]
     state = layer.step(np.array([[[1.0, 0.0]]]), state)[1]
-    assert_near(state["keys"][0, -1], [np.cos(position), np.sin(position)])
+    assert_near(state["keys"][0, int(state["oldest"][0]) - 1], [np.cos(position), np.sin(position)])
 
 
 def test_dropout_keeps_the_causal_mask():

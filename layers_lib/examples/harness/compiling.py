@@ -1,5 +1,6 @@
 """Runs a function of a model's layers at inference, compiled where the backend usually does."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,11 @@ def compiled(function: Callable[..., Any], variables: Sequence[Any]) -> Callable
         return torch.no_grad()(function)
     import jax
 
-    @jax.jit  # Weights that it closed over would be copied into the program.
+    # XLA stops at 256 bits, where a vector's product with a matrix cannot keep up with the memory.
+    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
+
+    # Weights that it closed over would be copied into the program.
+    @functools.partial(jax.jit, compiler_options=options)
     def pure(values: Any, *arguments: Any) -> Any:
         with keras.StatelessScope(zip(variables, values, strict=True)):
             return function(*arguments)

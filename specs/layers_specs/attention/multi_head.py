@@ -97,6 +97,8 @@ def _decode_too_far(Attention: Any) -> Any:
         ],
         "runs past": _decode_too_far,
     },
+    # Cutting off padding, as `masks` does, would move each query's place in `value`.
+    takes_mask=lambda use, causal, window: not (use == "cross" and (causal or window)),
     causal=lambda causal, use: causal and use != "cross",
 )
 class Attention(Decoder):
