@@ -30,7 +30,19 @@ def as_tensor(value: Any, dtype: Any = None) -> Any:
         is_whole = leaves and all(isinstance(each, int) for each in leaves)
         hint = dtype or (None if is_whole else keras.config.floatx())
     tensor = converted(value, hint, dtype)
-    return tensor if dtype is None else ops.cast(tensor, dtype)
+    return tensor if dtype is None else cast(tensor, dtype)
+
+
+@specialized("tensors")
+def cast(x: Any, dtype: Any) -> Any:
+    """`ops.cast`. An eager backend spares it Keras's checks, which cost more than a small op."""
+    return ops.cast(x, dtype)
+
+
+@specialized("tensors")
+def reshaped(x: Any, shape: Sequence[Any]) -> Any:
+    """`ops.reshape`, likewise."""
+    return ops.reshape(x, shape)
 
 
 @specialized("tensors")

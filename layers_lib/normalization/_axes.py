@@ -5,14 +5,13 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from layers_lib._core import ragged
 from layers_lib._core.arguments import whole_number
 from layers_lib._core.dtypes import float_dtype, wide_dtype
 from layers_lib._core.ragged import is_ragged
 from layers_lib._core.shapes import Shape, can_be_equal, is_among, shape_of, with_checked_shape
-from layers_lib._core.tensors import as_tensor, leading
+from layers_lib._core.tensors import as_tensor, cast, leading
 
 Axis = int | Sequence[int]
 
@@ -54,7 +53,7 @@ def normalize(
         spread = leading("mask", mask, shape_of(x))
         mask = spread if axes[0] < mask.ndim else None
     y = formula(x, gamma, beta, wide=wide, axes=axes, epsilon=epsilon, mask=mask)
-    return restore(ops.cast(y, dtype))
+    return restore(cast(y, dtype))
 
 
 def _refuse_channels_first_mask(shape: Shape, mask: Shape) -> None:

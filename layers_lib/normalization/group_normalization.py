@@ -11,7 +11,7 @@ from layers_lib._core.dtypes import float_dtype, wide_dtype
 from layers_lib._core.layout import Layout
 from layers_lib._core.ragged import is_ragged
 from layers_lib._core.shapes import Shape, shape_of, with_checked_shape
-from layers_lib._core.tensors import as_tensor, leading
+from layers_lib._core.tensors import as_tensor, cast, leading, reshaped
 from layers_lib.normalization._groups import standardize_groups
 
 
@@ -56,14 +56,14 @@ class _OverPositions(keras.layers.Layer):
         x = layout.to_last(x)
         wide = wide_dtype(float_dtype(x.dtype), self.compute_dtype)
         gamma, beta = (
-            absent(grouping, wide) if w is None else ops.reshape(as_tensor(w, wide), grouping)
+            absent(grouping, wide) if w is None else reshaped(as_tensor(w, wide), grouping)
             for w, absent in ((self.gamma, ops.ones), (self.beta, ops.zeros))
         )
         if mask is not None:
             mask = leading("mask", as_tensor(mask, "bool"), shape_of(x)[:-1])
             mask = mask[..., None]
-        y = standardize_groups(ops.cast(x, wide), gamma, beta, self.epsilon, mask)
-        return restore(layout.from_last(ops.cast(y, self.compute_dtype)))
+        y = standardize_groups(cast(x, wide), gamma, beta, self.epsilon, mask)
+        return restore(layout.from_last(cast(y, self.compute_dtype)))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._grouping(input_shape)

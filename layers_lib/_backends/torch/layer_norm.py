@@ -31,5 +31,6 @@ def standardize(
 
 def are_benign(mean: Any, inverse: Any, most_deviations: float) -> bool:
     """Whether no mean is large, and no power of `1 / deviation` in a gradient leaves the range."""
+    mean, inverse = mean.detach(), inverse.detach()
     low, high, least, most = map(float, (*inverse.aminmax(), *(mean * inverse).aminmax()))
     return low > 1e-6 and high < 1e6 and -most_deviations <= least and most <= most_deviations

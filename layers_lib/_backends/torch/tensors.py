@@ -18,6 +18,14 @@ def alias(tensor: Any) -> Any:
     return tensor.view_as(tensor)
 
 
+def cast(plain: Callable[..., Any], x: Any, dtype: Any) -> Any:
+    return x if str(x.dtype) == f"torch.{dtype}" else plain(x, dtype)
+
+
+def reshaped(x: Any, shape: Sequence[Any]) -> Any:
+    return x.reshape(shape)
+
+
 def is_variable(value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter)
 
