@@ -14,11 +14,10 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from layers_lib._backends import backend
+from layers_lib._backends import backend, specialized
 from layers_lib._core.dtypes import dtype_of
 from layers_lib._core.tensors import exact_sum, largest, product
 
-# With as many tokens as the table is deep, their logits take the room of the table's gradient.
 _MOST_TOKENS = 256
 FEWEST_LOGITS = 2**18  # Or a small vocabulary would make many tiny chunks.
 # The table is cut into slabs, so that adding to its gradient needs no second copy of that.
@@ -73,11 +72,17 @@ def _forward(tensors: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, lis
         visit,
         [[ops.zeros_like(x) for x in slab] for slab in slabs.values()],
         ops.shape(hidden)[0],
-        max(min(depth, _MOST_TOKENS), FEWEST_LOGITS // words),
+        max(tokens_at_a_time(depth), FEWEST_LOGITS // words),
         [weights, weights, weights, hidden],
     )
     joined = [ops.concatenate(list(pieces)) for pieces in zip(*sums, strict=True)]
     return ops.log(total) - gap, [top, total, weights, d_hidden, *joined]
+
+
+@specialized("in_place")
+def tokens_at_a_time(depth: int) -> int:
+    """With as many as the table is deep, their logits take the room of the table's gradient."""
+    return min(depth, _MOST_TOKENS)
 
 
 def _some_tokens(
@@ -107,15 +112,27 @@ def _some_tokens(
     # The logits' gradient is `factors * excess`. The factors go on the smaller side of a product.
     factors, tokens = (weights / total)[:, None], ops.arange(ops.shape(labels)[0], dtype="int32")
     weighted, d_hidden, added = hidden * factors, ops.zeros_like(hidden), []
-    for (rows, *bias), (place, inside), before in zip(slabs.values(), places, sums, strict=True):
+    for (rows, *_), (place, inside), before in zip(slabs.values(), places, sums, strict=True):
         excess = powers.pop(0) if off is None else powers.pop(0) - off * total[:, None]
         at_label = ops.where(inside, -on * total, 0)
-        excess = ops.scatter_update(excess, ops.stack([tokens, place], 1), at_label, "add")
-        d_hidden = d_hidden + excess @ rows
-        found = [product(excess, weighted, transpose_a=True)]
-        found += [product(factors, excess, transpose_a=True)[0] for _ in bias]
-        added.append([old + new for old, new in zip(before, found, strict=True)])
+        excess = added_at(excess, tokens, place, at_label)
+        d_hidden = plus_product(d_hidden, excess, rows)
+        d_bias = [old + product(factors, excess, transpose_a=True)[0] for old in before[1:]]
+        added.append([plus_product(before[0], excess, weighted, transpose_a=True), *d_bias])
     return added, [top, total, exact_sum(gaps), d_hidden * factors]
+
+
+# An eager backend does these two in place, so their first arguments must have no other use.
+
+
+@specialized("in_place")
+def added_at(matrix: Any, rows: Any, columns: Any, values: Any) -> Any:
+    return ops.scatter_update(matrix, ops.stack([rows, columns], 1), values, "add")
+
+
+@specialized("in_place")
+def plus_product(total: Any, a: Any, b: Any, transpose_a: bool = False) -> Any:
+    return total + product(a, b, transpose_a=transpose_a)
 
 
 def _factor_between(foreseen: Any, actual: Any) -> tuple[Any, Any]:
