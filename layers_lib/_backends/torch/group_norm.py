@@ -25,7 +25,8 @@ def standardize_groups(
         image = image.contiguous(
             memory_format=torch.channels_last if x.is_cpu else torch.contiguous_format
         )
-        image = _OnEveryPath.apply(image, gamma, beta)
+        if not image.requires_grad:
+            image = _OnEveryPath.apply(image, gamma, beta)
         sizes = batch, channels, positions, len(gamma)
         y, mean, inverse = torch.native_group_norm(
             image, gamma.ravel(), beta.ravel(), *sizes, epsilon
