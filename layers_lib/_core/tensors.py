@@ -100,6 +100,12 @@ def nan_unless(fine: Any, x: Any) -> Any:
 
 
 @specialized("tensors")
+def with_entries(x: Any, rows: Any, columns: Any, values: Any) -> Any:
+    """Returns `x` with `values` in place of `x[rows, columns]`."""
+    return ops.scatter_update(x, ops.stack([rows, columns], 1), values)
+
+
+@specialized("tensors")
 def exact_sum(terms: Sequence[Any]) -> Any:
     """Adds tensors of one shape. Unlike `+`, it never broadcasts sizes known only at run time."""
     return functools.reduce(operator.add, terms)

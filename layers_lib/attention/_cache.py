@@ -7,7 +7,7 @@ from keras import ops
 
 from layers_lib._core.decoding import checked_state
 from layers_lib._core.shapes import shape_of, with_shape
-from layers_lib._core.tensors import as_tensor
+from layers_lib._core.tensors import as_tensor, with_entries
 
 NO_LIMIT = -1
 
@@ -69,11 +69,12 @@ def extended(cached: Steps, oldest: Any, new: Steps) -> tuple[Steps, Steps, Any]
     (batch, slots), count = ops.shape(cached.real), ops.shape(new.keys)[1]
     rows = ops.arange(batch, dtype="int32")
     if shape_of(new.keys)[1] == 1:
-        places, pairs = ops.stack([rows, oldest], 1), zip(cached, new, strict=True)
-        ring = Steps(*(ops.scatter_update(old, places, x[:, 0]) for old, x in pairs))
+        pairs = zip(cached, new, strict=True)
+        ring = Steps(*(with_entries(old, rows, oldest, x[:, 0]) for old, x in pairs))
         return ring, ring, (oldest + 1) % slots
     order = rows[:, None] * slots + (oldest[:, None] + ops.arange(slots, dtype="int32")) % slots
-    in_order = (ops.take(ops.reshape(x, [-1, *x.shape[2:]]), order, 0) for x in cached)
+    flat = (ops.take(ops.reshape(x, [-1, *x.shape[2:]]), ops.ravel(order), 0) for x in cached)
+    in_order = (ops.reshape(x, ops.shape(old)) for x, old in zip(flat, cached, strict=True))
     joined = Steps(*(ops.concatenate(pair, 1) for pair in zip(in_order, new, strict=True)))
     kept = (with_shape(x[:, count:], old.shape) for x, old in zip(joined, cached, strict=True))
     return joined, Steps(*kept), ops.zeros_like(oldest)

@@ -100,6 +100,20 @@ def test_rows_of_caches_at_different_steps_decode_together(window):
         assert_same([y], [due[steps]])
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_an_empty_batch_decodes(steps):
+    layer = ll.Attention(2, causal=True, window=3)
+    state = layer.initial_state(0, step_shape=[4])
+    assert tuple(layer.step(normal(0, steps, 4), state)[0].shape) == (0, steps, 4)
+
+
+def test_candidates_are_mapped_over_one_state():
+    layer, x = ll.Attention(2, causal=True, window=3), normal(3, 2, 1, 4)
+    state = layer.step(normal(2, 2, 4, seed=1), layer.initial_state(2, step_shape=[4]))[1]
+    found = ops.vectorized_map(lambda each: layer.step(each, state)[0], ops.convert_to_tensor(x))
+    assert_same([found], [ops.stack([layer.step(each, state)[0] for each in x])])
+
+
 def test_it_decodes_inside_the_wrappers_beside_a_users_layer():
     inner = [ll.Recompute(ll.Residual(attention())), ll.Residual(RunningSum()), RunningSum()]
     stack, x = ll.RecomputeStack(inner), normal(2, 6, 4)

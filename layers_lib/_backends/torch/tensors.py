@@ -26,6 +26,11 @@ def reshaped(x: Any, shape: Sequence[Any]) -> Any:
     return x.reshape(shape)
 
 
+def with_entries(x: Any, rows: Any, columns: Any, values: Any) -> Any:
+    """Keras assigns into a copy, which `vmap` refuses if only `values` is mapped."""
+    return x.index_put((rows.long(), columns.long()), values)
+
+
 def is_variable(value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter)
 
