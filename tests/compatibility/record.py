@@ -129,7 +129,8 @@ def trained_model():
     pixels = keras.Input((4, 2))
     x = ll.WeightNorm(ll.Conv(4, 2, padding="causal"))(pixels)
     x = ll.Conv(4, 3, kernel_constraint=ll.ZeroMean())(x)
-    x = ll.ConvBlock(4, kernel_sizes=[1], norm="batch").layers[-1](x)  # Taken out of its block.
+    norm = ll.ConvBlock(4, kernel_sizes=[1], norm="batch").layers[-1]  # Taken out of its block.
+    x = norm(keras.activations.tanh(x))  # Or the bias before it would learn from rounding alone.
     model = ll.recompute_model(keras.Model(pixels, [ll.Conv(6, 1)(x), ll.Conv(8, 1)(x)]))
     model.compile(
         "adam",
