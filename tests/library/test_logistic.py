@@ -343,29 +343,31 @@ def test_a_nan_anywhere_in_a_mixture_gives_a_nan_sample():
 
 
 def test_the_curvature_of_a_traced_loss_is_found_from_outside():
-    """The levels belong to the forward graph, and the second order needs them too."""
+    """In a branch, the levels belong to a graph that the second order cannot reach."""
     rng = np.random.default_rng(0)
     x, levels = tf.constant(rng.normal(size=(3, 6))), tf.constant(rng.integers(256, size=(3, 1)))
 
     def loss(levels, x):
         return ll.discretized_mix_logistic_loss(levels, x)
 
-    def curvature(loss):
-        with tf.GradientTape() as outer:
-            outer.watch(x)
-            with tf.GradientTape() as inner:
-                inner.watch(x)
-                total = tf.reduce_sum(loss(levels, x))
-            penalty = tf.reduce_sum(inner.gradient(total, x) ** 2)
-        return outer.gradient(penalty, x)
+    def in_a_branch(levels, x):
+        return tf.cond(tf.reduce_sum(x) < 1e9, lambda: loss(levels, x), lambda: x[:, 0])
 
-    def slope(x):
+    def slope(loss, levels, x):
         with tf.GradientTape() as tape:
             tape.watch(x)
             total = tf.reduce_sum(loss(levels, x))
         return tape.gradient(total, x)
 
-    with tf.autodiff.ForwardAccumulator(x, 2 * slope(x)) as forward:
-        found = tf.function(slope, autograph=False)(x)
-    for each in (forward.jvp(found), curvature(tf.function(loss, autograph=False))):
-        np.testing.assert_allclose(each, curvature(loss), rtol=1e-9)
+    def curvature(slope, loss):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            penalty = tf.reduce_sum(slope(loss, levels, x) ** 2)
+        return tape.gradient(penalty, x)
+
+    traced_loss, traced_slope = (tf.function(each, autograph=False) for each in (loss, slope))
+    with tf.autodiff.ForwardAccumulator(x, 2 * slope(loss, levels, x)) as forward:
+        found = traced_slope(loss, levels, x)
+    traced = curvature(slope, traced_loss), curvature(traced_slope, in_a_branch)
+    for each in (forward.jvp(found), *traced):
+        np.testing.assert_allclose(each, curvature(slope, loss), rtol=1e-9)
