@@ -62,9 +62,13 @@ def _readable(size: int) -> str:
 
 
 def square_root_segments(count: int) -> list[Segment]:
-    """Returns about `sqrt(count)` segments around recomputed blocks."""
-    parts = np.array_split(np.arange(count), math.isqrt(count - 1) + 1)
-    bounds = [(int(part[0]), int(part[-1]) + 1) for part in parts]
+    """Returns about `sqrt(count)` segments around recomputed blocks.
+
+    A late segment replays beside the inputs of all before it, so they shrink. They stop at half the
+    first one's length, since an early segment replays beside the later weights' gradients.
+    """
+    ends = np.linspace(2, 1, round(math.sqrt(count * 4 / 3))).cumsum()
+    bounds = [*itertools.pairwise([0, *(round(count * end / ends[-1]) for end in ends)])]
     segments = [Segment(start, stop, 2 if stop - start > 1 else 1) for start, stop in bounds[:-1]]
     # The backward pass starts with the last segment, so replaying it whole would save nothing.
     return segments + [Segment(index, index + 1, 1) for index in range(*bounds[-1])]

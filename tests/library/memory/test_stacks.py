@@ -122,6 +122,16 @@ def test_planner_against_every_possible_plan(seed):
         assert found.reruns == min(plan.reruns for plan in plans if plan.peak_bytes <= budget)
 
 
+def test_default_segments_cover_every_block_and_hold_fewer_inputs_than_equal_ones():
+    for count in range(1, 300):
+        segments = _plan.square_root_segments(count)
+        assert [i for s in segments for i in range(s.start, s.stop)] == [*range(count)]
+        assert all(s.stop > s.start for s in segments)
+        held = max(earlier + s.stop - s.start for earlier, s in enumerate(segments))
+        equal = np.array_split(range(count), int(np.ceil(count**0.5)))
+        assert held <= max(earlier + len(part) for earlier, part in enumerate(equal)) - (count > 50)
+
+
 def test_printed_plan_counts_the_bytes_that_blocks_keep():
     plan = ll.RecomputeStack([layers.Activation("tanh") for _ in range(5)]).plan((1024, 256))
     assert plan.plain_bytes == 8 * 2**20  # The input, five outputs and two gradients.
