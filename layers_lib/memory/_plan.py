@@ -67,7 +67,8 @@ def square_root_segments(count: int) -> list[Segment]:
     A late segment replays beside the inputs of all before it, so they shrink. They stop at half the
     first one's length, since an early segment replays beside the later weights' gradients.
     """
-    ends = np.linspace(2, 1, round(math.sqrt(count * 4 / 3))).cumsum()
+    parts = round(math.sqrt(count * 4 / 3))
+    ends = [*itertools.accumulate(2 - index / max(parts - 1, 1) for index in range(parts))]
     bounds = [*itertools.pairwise([0, *(round(count * end / ends[-1]) for end in ends)])]
     segments = [Segment(start, stop, 2 if stop - start > 1 else 1) for start, stop in bounds[:-1]]
     # The backward pass starts with the last segment, so replaying it whole would save nothing.
