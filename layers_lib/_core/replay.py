@@ -57,7 +57,8 @@ def one_if_recovered(error: Any, exact: Any, tolerance: float) -> Any:
         f"`store_every`; 1 is always exact. The relative error may be {tolerance:.1g}, and is"
     )
     # What overflowed in the forward pass is left to show itself, as loss scaling needs.
-    holds = passed(~(relative > tolerance), message, lambda: [relative])
+    # Not `~(relative > tolerance)`, which TensorFlow's graph optimizer turns into `<=`.
+    holds = passed(ops.isnan(relative) | (relative <= tolerance), message, lambda: [relative])
     return nan_unless(holds, ops.ones((), "float32"))
 
 

@@ -30,6 +30,12 @@ def with_bias(x: Any, bias: Any) -> Any:
 
 
 @specialized("convolution")
+def never_empty(function: Callable[[Any], Any], x: Any) -> Any:
+    """Returns `function(x)`, whose ops may not take an empty batch."""
+    return function(x)
+
+
+@specialized("convolution")
 def long_enough(x: Any, windows: Sequence[Window]) -> Any:
     """Checks lengths that are known only at run time."""
     return x
@@ -63,6 +69,10 @@ def window_means(x: Any, real: Any, windows: Sequence[Window]) -> Any:
 def _slide(pool: PlanePool, x: Any, windows: Sequence[Window], fill: float = 0.0) -> Any:
     """Pads with `fill`, and pools by planes, which all devices and LiteRT can in every dtype."""
     x = padded(long_enough(x, windows), windows, fill)
+    return never_empty(lambda x: _by_planes(pool, x, windows), x)
+
+
+def _by_planes(pool: PlanePool, x: Any, windows: Sequence[Window]) -> Any:
     if len(windows) == 1:
         return ops.squeeze(pool(ops.expand_dims(x, 1), [Window(1), *windows]), 1)
     if len(windows) == 2:

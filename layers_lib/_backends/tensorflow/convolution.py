@@ -1,7 +1,7 @@
 """Reduces every convolution to ops with gradients on all devices and built-in LiteRT kernels."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -20,9 +20,33 @@ with_bias = tf.nn.bias_add  # A graph fuses it with the convolution.
 
 def convolve(x: Any, kernel: Any, windows: Sequence[Window]) -> Any:
     """Correlates `x` with a `[*sizes, channels / groups, filters]` kernel."""
-    if x.shape[0] == 0:  # oneDNN gives an empty batch the wrong shape.
-        one_example = tf.concat([x, tf.zeros([1, *keras.ops.shape(x)[1:]], x.dtype)], axis=0)
-        return convolve(one_example, kernel, windows)[:0]
+    return never_empty(lambda x: _convolve(x, kernel, windows), x)
+
+
+def never_empty(function: Callable[[Any], Any], x: Any) -> Any:
+    """Returns `function(x)`, and gives it one example of zeros in place of an empty batch.
+
+    Given none, oneDNN returns the wrong shape or aborts. A graph for any batch size is guarded
+    only under a tape or a strategy, so that an export has no sizes that depend on data.
+    """
+    is_no_export = private.any_tape() or tf.distribute.has_strategy()
+    if not (x.shape[0] == 0 or (is_no_export and _may_be_empty(x))):
+        return function(x)
+    # Neither op copies a batch that has examples, nor do their gradients.
+    batch, *sizes = keras.ops.shape(x)
+    rows = tf.maximum(batch, 1)
+    filled = tf.pad(x, [[0, rows - batch], *[[0, 0]] * len(sizes)])
+    y = function(tf.reshape(filled, [rows, *sizes]))
+    kept = tf.slice(y, [0] * y.shape.rank, [batch, *[-1] * (y.shape.rank - 1)])
+    kept.set_shape([x.shape[0], *y.shape[1:]])
+    return kept
+
+
+def _may_be_empty(x: Any) -> bool:
+    return x.shape[0] is None and not private.in_xla_context()
+
+
+def _convolve(x: Any, kernel: Any, windows: Sequence[Window]) -> Any:
     at_rank = {1: _convolve_1d, 2: _convolve_2d, 3: _convolve_3d}[len(windows)]
     sizes = _piece_sizes(x, kernel)
     if len(sizes) > 1 and len(windows) < 3:  # In three dimensions, pieces are slower.
@@ -73,9 +97,21 @@ def _convolve_2d(x: Any, kernel: Any, windows: Sequence[Window]) -> Any:
     x, padding = _pad_unless_native(x, windows)
     if depthwise:
         kernel = tf.reshape(kernel, [*kernel.shape[:2], groups, kernel.shape[-1] // groups])
+        if _may_be_empty(x) and not (private.any_tape() or private.has_tangent([kernel])):
+            kernel = _unmoved_by_an_empty_batch(kernel, x)
         dilated = dilations if max(dilations) > 1 else None
         return tf.nn.depthwise_conv2d(x, kernel, [1, *strides, 1], padding, "NHWC", dilated)
     return _by_groups(x, kernel, strides=strides, padding=padding, dilations=dilations)
+
+
+def _unmoved_by_an_empty_batch(kernel: Any, x: Any) -> Any:
+    """For a tape outside the graph. The depthwise op's own gradient is then stale memory."""
+
+    @tf.custom_gradient  # An export drops it, where a `where` would stay.
+    def same(kernel: Any, batch: Any) -> tuple[Any, Callable[[Any], Any]]:
+        return tf.identity(kernel), lambda d: (tf.where(batch > 0, d, tf.zeros_like(d)), None)
+
+    return same(kernel, tf.shape(x)[0])
 
 
 def _convolve_3d(x: Any, kernel: Any, windows: Sequence[Window]) -> Any:

@@ -179,6 +179,13 @@ class StaticShape(plain.LayerNorm):
         return super().real(tf.ones(x.shape, x.dtype), mask)
 
 
+@caught_by("shapes", "LayerNorm", saying="is not finite")
+class DividesByTheBatch(plain.LayerNorm):
+    def call(self, inputs, mask=None):
+        penalty = 0.0 * sum(map(tf.reduce_sum, self.weights))
+        return super().call(inputs, mask) + penalty / tf.cast(tf.shape(inputs)[0], "float32")
+
+
 @caught_by("shapes", "RunningMean", saying="gives the shapes")
 class PooledOutputShape(plain.RunningMean):
     def compute_output_shape(self, shape):

@@ -229,6 +229,16 @@ def test_reversible_in_bfloat16_errs_no_more_than_the_policy_does():
     assert ours < plain < 0.1 * np.linalg.norm(exact)
 
 
+def test_reversible_leaves_an_overflow_in_a_graph_to_loss_scaling(x):
+    keras.config.set_dtype_policy("mixed_float16")
+    stack = ll.ReversibleStack([[layers.Dense(3, "tanh") for _ in "fg"] for _ in range(2)])
+    model = keras.Sequential([keras.Input(x.shape[1:]), layers.Dense(6), stack])
+    model.compile("sgd", "mse", jit_compile=False)
+    before = model.get_weights()
+    model.train_on_batch(1e6 * x, x)
+    np.testing.assert_equal(model.get_weights(), before)
+
+
 def test_second_order_with_a_mask_from_tapes_outside_a_trace():
     blocks = [ll.LayerNorm(axis=(1, 2), center=False, scale=False) for _ in range(4)]
     stack, mask = ll.RecomputeStack(blocks), tf.constant([[True, True, False]])

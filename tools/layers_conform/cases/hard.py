@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from layers_conform.cases.case import Case
+from layers_conform.cases.case import Axis, Case
 from layers_conform.cases.drawing import resized
 from layers_conform.errors import Unsuitable
 from layers_specs import Array
@@ -34,9 +34,17 @@ def harder_values(case: Case) -> Iterator[Case]:
 def harder_shapes(case: Case) -> Iterator[Case]:
     axes = {axis for key in case.inputs for axis in case.slots[key].axes if axis}
     free = {axis: 1 for axis in axes if axis[0] not in case.rules}
+    yield from _resized_if_allowed(case, free, "with axes of size 1")
+    yield from emptied(case)
+
+
+def emptied(case: Case) -> Iterator[Case]:
+    """Yields the case with an empty batch, if it has a batch."""
     batch = {axis: 0 for axis in case.first_axes[:1] if axis and len(case.first_axes) > 1}
-    for note, sizes in (("with axes of size 1", free), ("with an empty batch", batch)):
-        # A spec's rules may not allow for these sizes.
-        with contextlib.suppress(Unsuitable, ValueError, IndexError):
-            if sizes:
-                yield resized(case, sizes, note)
+    return _resized_if_allowed(case, batch, "with an empty batch")
+
+
+def _resized_if_allowed(case: Case, sizes: dict[Axis, int], note: str) -> Iterator[Case]:
+    with contextlib.suppress(Unsuitable, ValueError, IndexError):
+        if sizes:
+            yield resized(case, sizes, note)
