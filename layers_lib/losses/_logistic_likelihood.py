@@ -19,7 +19,7 @@ from keras import ops
 from layers_lib._backends import specialized
 from layers_lib._core.tensors import constant, exact_sum, largest
 from layers_lib.losses._logistic_grid import place
-from layers_lib.losses.logistic_mixture import Columns, Mixture, locate, pairs_into
+from layers_lib.losses.logistic_mixture import Columns, Mixture, locate, pairs_into, split
 
 # How far the outer edges of the lowest and highest bins are moved. Infinity would give `0 * inf`.
 _FAR = 1e37
@@ -57,6 +57,9 @@ class _Kernel:
 
     def columns(self, size: int, channels: int) -> Columns:
         return locate(self.layout, size, channels)
+
+    def split(self, rows: Any, channels: int) -> Columns:
+        return split(self.layout, rows, channels)
 
     def places(self, level: Any) -> tuple[Any, Any]:
         """Returns each level's place in two terms, the second NaN for a level of -1."""

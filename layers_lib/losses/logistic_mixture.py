@@ -40,9 +40,9 @@ def mix_logistic_parameter_count(components: int, channels: int) -> int:
 
 
 class Columns(NamedTuple):
-    """Indices into the last axis of `y_pred`, with the components along the last axis of each.
+    """The four kinds of parameter in `y_pred`, or their indices, each with an axis of components.
 
-    `means` and `log_scales` have a row for each channel, and `coefficients` for each pair.
+    Before it, `means` and `log_scales` have one of channels, and `coefficients` one of pairs.
     """
 
     logits: Any
@@ -53,12 +53,21 @@ class Columns(NamedTuple):
 
 def locate(layout: str, size: int, channels: int) -> Columns:
     """Returns where `layout` puts each of `size` parameters."""
-    components = size // mix_logistic_parameter_count(1, channels)
-    logits, rest = np.split(np.arange(size, dtype=np.int32), [components])
+    return split(layout, np.arange(size, dtype=np.int32), channels)
+
+
+def split(layout: str, rows: Any, channels: int) -> Columns:
+    """Returns views of `rows`, which has the parameters on its first axis."""
+    components, others = len(rows) // mix_logistic_parameter_count(1, channels), rows.shape[1:]
+    logits, rest = rows[:components], rows[components:]
     if layout == "pixelcnn++":
-        return Columns(logits, *rest.reshape(3, 3, components).swapaxes(0, 1))
-    blocks = np.split(rest, [components * channels, 2 * components * channels])
-    return Columns(logits, *(block.reshape(components, -1).T for block in blocks))
+        return Columns(logits, *rest.reshape(3, 3, components, *others).swapaxes(0, 1))
+    size = components * channels
+    blocks = rest[:size], rest[size : 2 * size], rest[2 * size :]
+    return Columns(
+        logits,
+        *(x.reshape(components, len(x) // components, *others).swapaxes(0, 1) for x in blocks),
+    )
 
 
 def pairs_into(channel: int) -> slice:

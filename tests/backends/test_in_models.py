@@ -269,6 +269,31 @@ def test_the_logistic_loss_can_be_differentiated_again_and_in_a_batch():
 
 
 @only_torch
+@pytest.mark.parametrize("positions", [1, 32, 203])
+@pytest.mark.parametrize(
+    ("layout", "channels", "components"),
+    [("pixelcnn++", 3, 2), ("t2t", 1, 1), ("t2t", 2, 3), ("t2t", 4, 2)],
+)
+def test_the_logistic_loss_in_blocks_is_the_formula_and_keeps_its_input(
+    monkeypatch, positions, layout, channels, components
+):
+    import torch
+
+    monkeypatch.setattr("layers_lib._backends.torch.logistic._BLOCK_ELEMENTS", 500)
+    given = normal(positions, ll.mix_logistic_parameter_count(components, channels))
+    levels = np.random.default_rng(0).choice([0, 3, 128, 200, 255], (positions, channels))
+    x, incoming = torch.tensor(given, requires_grad=True), torch.tensor(normal(positions))
+
+    def loss(x):
+        return ll.discretized_mix_logistic_loss(levels, x, layout=layout)
+
+    due, pull = torch.func.vjp(loss, torch.tensor(given))
+    found = loss(x)
+    assert_same([found, *torch.autograd.grad(found, x, incoming)], [due, *pull(incoming)])
+    np.testing.assert_array_equal(x.detach(), given)
+
+
+@only_torch
 def test_a_compiled_schedule_gives_the_gradient_of_its_own_step(require):
     require(shutil.which("c++"), "apt-get install g++")
     mix = research.ScheduledMix(4, start=0.25, blend=True)

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import torch
 
 from layers_lib._backends.torch.gradients import expects_backward, needs_the_formula, vjp
 
-_BLOCK_ELEMENTS = 800_000
-_SLABS = 32  # A block is transposed in this many parts, which the threads share.
+_BLOCK_ELEMENTS = 2**21
+_SLABS = 32  # A block is cut into this many parts, so that each thread keeps to its own.
 
 
 def scores(plain: Callable[..., Any], kernel: Any, parameters: Any, level: Any) -> Any:
@@ -48,43 +47,29 @@ class _Scores(torch.autograd.Function):
 
 def _losses_and_jacobian(kernel: Any, parameters: Any, level: Any) -> tuple[Any, Any]:
     (count, depth), wide = parameters.shape, getattr(torch, kernel.wide)
-    groups = kernel.columns(depth, level.shape[1])
-    order = torch.tensor(np.concatenate([*map(np.ravel, groups)]), device=level.device).long()
-    coarse, fine = (x.T[:, None].contiguous() for x in kernel.places(level))
+    places = kernel.places(level)
     # On a CPU, a block's loss and gradient are found while it is in the cache.
-    fitting = _BLOCK_ELEMENTS // depth if parameters.is_cpu else count
-    size, places = (fitting // _SLABS + 1) * _SLABS, order.argsort()
-    losses, jacobian = coarse.new_empty(count), coarse.new_empty(count, depth)
+    blocks = 1 + (parameters.numel() // _BLOCK_ELEMENTS if parameters.is_cpu else 0)
+    size = (count // blocks // _SLABS + 1) * _SLABS
+    losses, jacobian = places[0].new_empty(count), places[0].new_empty(count, depth)
     for start in range(0, count, size):
         part = slice(start, start + size)
-        rows = _columns_as_rows(parameters[part].to(wide), order)
-        losses[part] = _loss_leaving_its_gradient(kernel, rows, coarse[..., part], fine[..., part])
-        jacobian[part] = _rows_as_columns(rows, places)
+        rows, coarse, fine = (_in_slabs(x[part].to(wide)) for x in (parameters, *places))
+        found = _loss_leaving_its_gradient(kernel, rows, coarse[:, :, None], fine[:, :, None])
+        losses[part], jacobian[part] = found.ravel(), _transposed(rows).flatten(0, 1)
     return losses, jacobian
 
 
-def _columns_as_rows(matrix: Any, order: Any) -> Any:
-    """`matrix.T[order]`."""
-    slabs = matrix.unflatten(0, _slabs(len(matrix)))
-    return _transposed(slabs).transpose(0, 1).index_select(0, order).flatten(1)
-
-
-def _rows_as_columns(matrix: Any, order: Any) -> Any:
-    """`matrix[order].T`."""
-    slabs = matrix.unflatten(1, _slabs(matrix.shape[1])).transpose(0, 1)
-    return _transposed(slabs.index_select(1, order)).flatten(0, 1)
-
-
-def _slabs(count: int) -> tuple[int, int]:
-    slabs = math.gcd(count, _SLABS)
-    return slabs, count // slabs
+def _in_slabs(matrix: Any) -> Any:
+    """Copies `[positions, depth]` into `[slabs, depth, positions of a slab]`."""
+    return _transposed(matrix.unflatten(0, (math.gcd(len(matrix), _SLABS), -1)))
 
 
 def _transposed(stack: Any) -> Any:
     """On a CPU, a shuffle of channels is the one op that transposes with vector instructions."""
     count, rows, columns = stack.shape
-    if not (stack.is_cpu and stack.numel()):
-        return stack.mT
+    if not stack.is_cpu:
+        return stack.mT.clone(memory_format=torch.contiguous_format)
     pixels = stack.reshape(1, count, 1, -1).permute(0, 3, 1, 2)
     return torch.native_channel_shuffle(pixels, rows).permute(0, 2, 3, 1).view(count, columns, rows)
 
@@ -96,19 +81,22 @@ def _tanh_(x: Any) -> Any:
 
 
 def _loss_leaving_its_gradient(kernel: Any, rows: Any, coarse: Any, fine: Any) -> Any:
-    """Replaces the logits, means, log-scales and coefficients in `rows` by the loss's slopes."""
-    channels, half_bin, (least, most) = len(coarse), 1 / kernel.top, kernel.radii
+    """Replaces the logits, means, log-scales and coefficients in `rows` by the loss's slopes.
+
+    Tensors are `[slabs, channels, components, positions]`.
+    """
+    channels, half_bin, (least, most) = coarse.shape[1], 1 / kernel.top, kernel.radii
     pairs = [(c, earlier) for c in range(channels) for earlier in range(c)]
-    counts = [1, channels, channels, len(pairs)]
-    parts = rows.unflatten(0, [sum(counts), len(rows) // sum(counts)]).split(counts)
-    (logits,), means, log_scales, coefficients = parts
+    groups = kernel.split(rows.transpose(0, 1), channels)
+    logits, means, log_scales, coefficients = (group.movedim(-2, 0) for group in groups)
     x = coarse + fine
     past_top, past_bottom = ((coarse == end).to(x.dtype) * kernel.far for end in (1, -1))
     widening = past_top + past_bottom
 
     distance = coarse - means
-    for coefficient, (c, earlier) in zip(_tanh_(coefficients), pairs, strict=True):
-        distance[c].addcmul_(coefficient, x[earlier], value=-1)
+    _tanh_(coefficients)
+    for pair, (c, earlier) in enumerate(pairs):
+        distance[:, c].addcmul_(coefficients[:, pair], x[:, earlier], value=-1)
     is_free = torch.ge(log_scales, kernel.floor, out=torch.empty_like(means))
     inverse = log_scales.clamp_(min=kernel.floor).neg().exp_()
     a = (distance + (fine + half_bin)).mul_(inverse)
@@ -118,20 +106,22 @@ def _loss_leaving_its_gradient(kernel: Any, rows: Any, coarse: Any, fine: Any) -
     diameter = torch.add(widening, inverse, alpha=2 * half_bin).clamp_(2 * least, 2 * most)
     growth = diameter.expm1()
     # The greater of each edge's two sigmoids, and the bin's factor, `1 - exp(-diameter)`.
-    bounded = (above - 0.5).abs_().add_(0.5).mul_((below - 0.5).abs_().add_(0.5))
+    bounded = (1 - above).clamp_(min=above).mul_((1 - below).clamp_(min=below))
     log_mass = bounded.mul_(growth).div_(growth + 1).log_()
     too_wide = log_scales.sub_(widening + math.log(half_bin / least))
-    log_mass.sub_(minus_a.relu_()).sub_(plus_b.relu_()).sub_(too_wide.relu_())
+    outside = minus_a.clamp_(min=plus_b).relu_()  # The mean is past one edge at most.
+    log_mass.sub_(outside).sub_(too_wide.relu_())
 
-    joint = log_mass.sum(0).add_(logits.sub_(logits.amax(0)))
-    peak = joint.amax(0)
+    joint = log_mass.sum(1).add_(logits.sub_(logits.amax(1, True)))
+    peak = joint.amax(1, True)
     prior, posterior = logits.exp_(), joint.sub_(peak).exp_()
-    prior_total, posterior_total = prior.sum(0), posterior.sum(0)
+    prior_total, posterior_total = prior.sum(1, True), posterior.sum(1, True)
     share = posterior.div_(posterior_total)
     prior.div_(prior_total).sub_(share)
-    torch.sub(above, below, out=means).mul_(inverse).mul_(share)
+    torch.sub(above, below, out=means).mul_(inverse).mul_(share[:, None])
     torch.div(diameter, growth, out=log_scales).addcmul_(above, a).addcmul_(below, b, value=-1)
-    log_scales.mul_(is_free).mul_(share)
-    for slope, (c, earlier) in zip(coefficients.mul_(coefficients).sub_(1), pairs, strict=True):
-        slope.mul_(means[c]).mul_(-x[earlier])
+    log_scales.mul_(is_free).mul_(share[:, None])
+    coefficients.mul_(coefficients).sub_(1)
+    for pair, (c, earlier) in enumerate(pairs):
+        coefficients[:, pair].mul_(means[:, c]).mul_(-x[:, earlier])
     return (prior_total / posterior_total).log_().sub_(peak)
