@@ -55,9 +55,6 @@ class _Kernel:
     far: float = _FAR
     radii: tuple[float, float] = _MIN_RADIUS, _MAX_RADIUS
 
-    def columns(self, size: int, channels: int) -> Columns:
-        return locate(self.layout, size, channels)
-
     def split(self, rows: Any, channels: int) -> Columns:
         return split(self.layout, rows, channels)
 
@@ -69,7 +66,7 @@ class _Kernel:
     def score(self, parameters: Any, level: Any) -> tuple[Any, Callable[[Any], Any]]:
         """Returns each position's loss, and a function from its cotangent to its gradient."""
         channels, half_bin = level.shape[1], 1 / self.top
-        columns = self.columns(parameters.shape[1], channels)
+        columns = locate(self.layout, parameters.shape[1], channels)
         logits, means, raw_log_scales, raw_coefficients = (
             ops.cast(x, self.wide) for x in _gather_columns(parameters, columns)
         )
